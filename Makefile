@@ -8,14 +8,16 @@ HOST_OVERLAY := $(VENV)/overlays/transformers-4.57.3
 # 5.3.0 is one that stops AutoDeploy without our adapters. `test-full` tries them on two more.
 OVERLAYS := $(HOST_OVERLAY) $(addprefix $(VENV)/overlays/transformers-,4.56.0 5.3.0)
 MORE_OVERLAYS := $(addprefix $(VENV)/overlays/transformers-,5.2.0 5.5.4)
+# Without micromamba, its tests use the llama-server on the PATH, or skip.
+LLAMA_CPP := $(if $(shell command -v micromamba),$(STAMPS)/llama.cpp)
 # Tests start many child processes, which would each compile torch and Transformers again.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX="$(CURDIR)/$(VENV)/pycache" \
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: setup demo test test-full lint
+.PHONY: setup demo test test-full test-gpu lint
 .NOTPARALLEL:
 
-setup: $(STAMPS)/tests $(OVERLAYS) $(VENV)/overlays/quantizers
+setup: $(STAMPS)/tests $(OVERLAYS) $(VENV)/overlays/quantizers $(LLAMA_CPP)
 
 demo: $(STAMPS)/package
 	$(BIN)/python examples/demo.py
@@ -23,13 +25,19 @@ demo: $(STAMPS)/package
 # Tests marked `host` choose their own Transformers in child processes, so they run once.
 test: setup
 	$(BIN)/python -m tests.fixtures
-	$(PYTEST) -m "not slow"
-	PYTHONPATH="$(CURDIR)/$(HOST_OVERLAY)" $(PYTEST) -m "not slow and not host"
+	$(PYTEST) -m "not slow and not gpu"
+	PYTHONPATH="$(CURDIR)/$(HOST_OVERLAY)" $(PYTEST) -m "not slow and not gpu and not host"
 
-test-full: setup $(MORE_OVERLAYS)
+test-full: setup $(MORE_OVERLAYS) $(VENV)/overlays/cuda
 	$(BIN)/python -m tests.fixtures
-	$(PYTEST)
-	PYTHONPATH="$(CURDIR)/$(HOST_OVERLAY)" $(PYTEST) -m "not host"
+	$(PYTEST) -m "not gpu"
+	PYTHONPATH="$(CURDIR)/$(HOST_OVERLAY)" $(PYTEST) -m "not gpu and not host"
+
+# One process, because the tests share the GPU.
+test-gpu: setup
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
+	$(BIN)/python -m tests.fixtures
+	$(PYTEST) -n 0 -m gpu tests/gpu
 
 lint: $(STAMPS)/tests
 	$(BIN)/ruff check .
@@ -50,6 +58,11 @@ $(STAMPS)/tests: $(STAMPS)/package tests/host/requirements.txt
 	$(INSTALL) --requirement tests/requirements.txt --requirement tests/host/requirements.txt
 	touch $@
 
+$(STAMPS)/llama.cpp: | $(STAMPS)/torch
+	rm -rf $(VENV)/llama.cpp
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(VENV)/llama.cpp" --channel conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
 # Renamed when whole, so that an interrupted download is not taken for an overlay.
 $(VENV)/overlays/transformers-%: | $(STAMPS)/torch
 	rm -rf $@.partial
@@ -61,4 +74,9 @@ $(VENV)/overlays/quantizers: tests/formats/requirements.txt | $(STAMPS)/torch
 	rm -rf $@.partial
 	$(INSTALL) --no-deps --only-binary=:all: --python-version 3.11 --platform manylinux2014_x86_64 \
 		--target $@.partial --requirement $<
+	rm -rf $@ && mv $@.partial $@
+
+$(VENV)/overlays/cuda: tests/humming/requirements.txt | $(STAMPS)/torch
+	rm -rf $@.partial
+	$(INSTALL) --no-deps --target $@.partial --requirement $<
 	rm -rf $@ && mv $@.partial $@

@@ -1,4 +1,4 @@
-"""Time `trtllm-qwen35 check` on a checkpoint, against a bare `json.loads` of its headers.
+"""Time `trtllm-qwen35 check` on a checkpoint, against a bare `json.loads` of its headers, one at a time.
 
     python benchmarks/check_speed.py CKPT [check flags]
 
@@ -14,10 +14,9 @@ import time
 REPEATS = 7
 BARE = """
 import glob, json, sys
-headers = []
 for name in glob.glob(sys.argv[1] + "/*.safetensors"):
     with open(name, "rb") as file:
-        headers.append(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
+        json.loads(file.read(int.from_bytes(file.read(8), "little")))
 """
 
 

@@ -30,13 +30,13 @@ def children_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def run(case: str, source: Path, out: Path, times: Times) -> int:
-    """Returns the peak of anonymous memory, sampled every 10 ms."""
+def run(case: str, source: Path, out: Path, times: Times, name: str = "") -> int:
+    """Returns the peak of anonymous memory, sampled every 10 ms. `name` is a file to write in `out`."""
     program = [sys.executable, "-m", "trtllm_qwen35"] * (case != COPY)
     os.sync()
     with tempfile.TemporaryFile("w+") as log:
         peak, cpu, start = 0, children_seconds(), time.perf_counter()
-        child = subprocess.Popen([*program, *case.split(), source, out], stdout=log, stderr=log)
+        child = subprocess.Popen([*program, *case.split(), source, out / name], stdout=log, stderr=log)
         while child.poll() is None:
             peak = max(peak, anonymous_bytes(child.pid))
             time.sleep(0.01)

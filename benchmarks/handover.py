@@ -19,9 +19,11 @@ from timing import PeakMemory, interleaved, print_machine, print_ratio, print_ti
 
 import trtllm_qwen35.backends
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.checkpoint.shards import Stored
+from trtllm_qwen35.formats import Stored
+from trtllm_qwen35.hosts.gpus import Gpu
+from trtllm_qwen35.hosts.options.values import Backend, Options
 from trtllm_qwen35.planning.plan import make_plan
-from trtllm_qwen35.planning.target import Backend, Gpu, Options, Target
+from trtllm_qwen35.planning.target import Target
 
 TARGET = Target(Backend.PYTORCH, Gpu("RTX 5090", 120, 32 << 30), Options())
 

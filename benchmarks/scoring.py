@@ -17,7 +17,7 @@ import torch
 from timing import PeakMemory, Times, print_machine, print_ratio, print_times
 
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.checkpoint.formats import Format
+from trtllm_qwen35.formats import NVFP4, PLAIN
 from trtllm_qwen35.weights.reader import Reader
 
 Scorer = Callable[[str, torch.Tensor], torch.Tensor]
@@ -25,8 +25,8 @@ PEERS = ("float32", "bfloat16")
 
 
 def ours() -> Scorer:
-    from trtllm_qwen35.proving.packing import pack
-    from trtllm_qwen35.proving.reference import Reference
+    from trtllm_qwen35.commands.smoke.packing import pack
+    from trtllm_qwen35.commands.smoke.reference import Reference
 
     def score(folder: str, ids: torch.Tensor) -> torch.Tensor:
         model = Reference(open_checkpoint(folder))
@@ -45,7 +45,7 @@ def peer(dtype: torch.dtype) -> Scorer:
 
     def decoded(linear) -> torch.Tensor:
         weight = reader.read(linear.weight)
-        if linear.format is Format.PLAIN:
+        if linear.format is PLAIN:
             return weight.to(dtype)
         scale, scale_2 = reader.read(linear.weight_scale), reader.read(linear.weight_scale_2)
         tensor = NVFP4QTensor(torch.Size((linear.rows, linear.columns)), dtype, weight)
@@ -87,7 +87,7 @@ def main() -> None:
     checkpoint = open_checkpoint(args.folder)
     formats = {linear.format for linear in checkpoint.all_linears()}
     config = checkpoint.config
-    if config.num_experts or config.tie_word_embeddings or formats - {Format.PLAIN, Format.NVFP4}:
+    if config.num_experts or config.tie_word_embeddings or formats - {PLAIN, NVFP4}:
         parser.error("the peer here takes a dense, untied checkpoint in NVFP4 and BF16")
     print_machine(args.threads)
     results, first = {kind: Times() for kind in ("ours", *args.peers)}, None

@@ -1,12 +1,18 @@
-# nvidia/Qwen3.6-27B-NVFP4, on one RTX 5090 with TensorRT-LLM 1.2.1.
-# 20.5 GiB of weights and 2.3 GiB of recurrent state a GPU. Memory figures are computed, not measured.
-#   trtllm-qwen35 check CKPT --config configs/27b-nvfp4-rtx5090.yaml --w4a4 --gpu rtx5090 --trtllm 1.2.1
-#   trtllm-qwen35 serve CKPT --config configs/27b-nvfp4-rtx5090.yaml --w4a4
+# Qwen3_5ForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5, on 1 x RTX 5090 (31.8 GiB).
+# The weights take 18.8 GiB a GPU. Memory is computed, not measured.
+# An upper bound from memory bandwidth is 101 tokens a second for one user,
+# and 2,850 in all with a full batch.
+# Save this as opts.yaml, and run:
+#
+#   trtllm-serve nvidia/Qwen3.6-27B-NVFP4 --backend pytorch --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#
+# note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
+
 max_batch_size: 32                    # each reserves 74.8 MiB of state
-max_seq_len: 131072                   # each token takes 32.0 KiB of KV cache
-max_num_tokens: 2048                  # in one step
+max_seq_len: 131072                   # each token takes 64.0 KiB of bfloat16 KV cache
+max_num_tokens: 2048                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 kv_cache_config:
-  free_gpu_memory_fraction: 0.9
+  free_gpu_memory_fraction: 0.9       # the rest is for activations
   mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
-  enable_block_reuse: false           # works only on hosts that snapshot recurrent state
+  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

@@ -1,12 +1,18 @@
-# nvidia/Qwen3.6-35B-A3B-NVFP4, on one RTX 5090 with TensorRT-LLM 1.3.0rc21.
-# 20.9 GiB of weights and 2.0 GiB of recurrent state a GPU. Memory figures are computed, not measured.
-#   trtllm-qwen35 check CKPT --config configs/35b-a3b-nvfp4-rtx5090.yaml --gpu rtx5090 --trtllm 1.3.0rc21
-#   trtllm-qwen35 serve CKPT --config configs/35b-a3b-nvfp4-rtx5090.yaml
+# Qwen3_5MoeForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5, on 1 x RTX 5090 (31.8 GiB).
+# The weights take 19.4 GiB a GPU. Memory is computed, not measured.
+# An upper bound from memory bandwidth is 783 tokens a second for one user,
+# and 5,869 in all with a full batch.
+# Save this as opts.yaml, and run:
+#
+#   trtllm-serve nvidia/Qwen3.6-35B-A3B-NVFP4 --backend pytorch --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#
+# note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
+
 max_batch_size: 64                    # each reserves 31.4 MiB of state
-max_seq_len: 131072                   # each token takes 10.0 KiB of KV cache
-max_num_tokens: 2048                  # in one step
+max_seq_len: 262144                   # each token takes 20.0 KiB of bfloat16 KV cache; RoPE serves no more
+max_num_tokens: 2048                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 kv_cache_config:
-  free_gpu_memory_fraction: 0.9
+  free_gpu_memory_fraction: 0.9       # the rest is for activations
   mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
-  enable_block_reuse: false           # works only on hosts that snapshot recurrent state
+  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

@@ -1,13 +1,26 @@
-# nvidia/Qwen3.5-397B-A17B-NVFP4, on four B200 with TensorRT-LLM 1.2.1.
-# 55.4 GiB of weights and 5.8 GiB of recurrent state a GPU. Memory figures are computed, not measured.
-#   trtllm-qwen35 check CKPT --config configs/397b-a17b-nvfp4-b200.yaml --gpu b200 --trtllm 1.2.1
-#   trtllm-qwen35 serve CKPT --config configs/397b-a17b-nvfp4-b200.yaml
-tensor_parallel_size: 4               # GPUs
+# Qwen3_5MoeForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5, on 4 x B200 (178.0 GiB), tuned for throughput.
+# The weights take 55.4 GiB a GPU. Memory is computed, not measured.
+# An upper bound from memory bandwidth is 1,404 tokens a second for one user,
+# and 31,569 in all with a full batch.
+# Save this as opts.yaml, and run:
+#
+#   trtllm-serve nvidia/Qwen3.5-397B-A17B-NVFP4 --backend pytorch --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#
+# note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
+
+tensor_parallel_size: 4               # GPUs that share the weights
+moe_expert_parallel_size: 4           # whole experts on each GPU give larger products
 max_batch_size: 256                   # each reserves 23.3 MiB of state
-max_seq_len: 262144                   # each token takes 7.5 KiB of KV cache
-max_num_tokens: 8192                  # in one step
+max_seq_len: 262144                   # each token takes 7.5 KiB of FP8 KV cache; RoPE serves no more
+max_num_tokens: 8192                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
+moe_config:
+  max_num_tokens: 8192                # the experts take a whole step at once
+cuda_graph_config:
+  max_batch_size: 256                 # so that a full batch runs as a graph too
+  enable_padding: true                # sizes between two graphs run as one
+stream_interval: 10                   # tokens a streamed event, which spares the CPU
 kv_cache_config:
-  free_gpu_memory_fraction: 0.9
+  free_gpu_memory_fraction: 0.9       # the rest is for activations
   mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
-  enable_block_reuse: false           # works only on hosts that snapshot recurrent state
+  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

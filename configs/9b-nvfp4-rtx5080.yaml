@@ -1,12 +1,18 @@
-# Qwen3.5-9B, exported by ModelOpt as NVFP4 MLP-only, on one RTX 5080 with TensorRT-LLM 1.2.1.
-# 10.2 GiB of weights and 804.0 MiB of recurrent state a GPU. Memory figures are computed, not measured.
-#   trtllm-qwen35 check CKPT --config configs/9b-nvfp4-rtx5080.yaml --gpu rtx5080 --trtllm 1.2.1
-#   trtllm-qwen35 serve CKPT --config configs/9b-nvfp4-rtx5080.yaml
+# Qwen3_5ForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5, on 1 x RTX 5080 (15.9 GiB).
+# The weights take 10.2 GiB a GPU. Memory is computed, not measured.
+# An upper bound from memory bandwidth is 107 tokens a second for one user,
+# and 3,144 in all with a full batch.
+# Save this as opts.yaml, and run:
+#
+#   trtllm-serve CKPT --backend pytorch --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#
+# note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
+
 max_batch_size: 32                    # each reserves 25.1 MiB of state
-max_seq_len: 32768                    # each token takes 32.0 KiB of KV cache
-max_num_tokens: 2048                  # in one step
+max_seq_len: 65536                    # each token takes 32.0 KiB of bfloat16 KV cache
+max_num_tokens: 2048                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 kv_cache_config:
-  free_gpu_memory_fraction: 0.9
+  free_gpu_memory_fraction: 0.9       # the rest is for activations
   mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
-  enable_block_reuse: false           # works only on hosts that snapshot recurrent state
+  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

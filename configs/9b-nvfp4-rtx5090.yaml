@@ -1,14 +1,18 @@
-# Qwen3.5-9B, exported by ModelOpt as NVFP4 MLP-only, on one RTX 5090 with TensorRT-LLM 1.2.1.
-# 10.2 GiB of weights and 12.6 GiB of recurrent state a GPU. Memory figures are computed, not measured.
-#   trtllm-qwen35 check CKPT --config configs/9b-nvfp4-rtx5090.yaml --gpu rtx5090 --trtllm 1.2.1
-#   trtllm-qwen35 serve CKPT --config configs/9b-nvfp4-rtx5090.yaml
-max_batch_size: 512  # 12.6 GiB of recurrent state in bfloat16; float32 would not fit
-max_seq_len: 16384
-max_num_tokens: 2048
-tensor_parallel_size: 1
-enable_chunked_prefill: true  # without it, prompts longer than max_num_tokens are rejected
+# Qwen3_5ForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5, on 1 x RTX 5090 (31.8 GiB).
+# The weights take 10.2 GiB a GPU. Memory is computed, not measured.
+# An upper bound from memory bandwidth is 200 tokens a second for one user,
+# and 29,272 in all with a full batch.
+# Save this as opts.yaml, and run:
+#
+#   trtllm-serve CKPT --backend pytorch --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#
+# note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
+
+max_batch_size: 256                   # each reserves 25.1 MiB of state
+max_seq_len: 262144                   # each token takes 32.0 KiB of bfloat16 KV cache; RoPE serves no more
+max_num_tokens: 2048                  # in one step; more would delay running replies
+enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 kv_cache_config:
-  enable_block_reuse: false
-  free_gpu_memory_fraction: 0.90
-  tokens_per_block: 64
-  mamba_ssm_cache_dtype: bfloat16
+  free_gpu_memory_fraction: 0.9       # the rest is for activations
+  mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
+  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

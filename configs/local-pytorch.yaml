@@ -1,11 +1,18 @@
-# A modest start for any local checkpoint whose weights fit one GPU, with TensorRT-LLM 1.2.1.
-# `check` computes, and does not measure, whether it fits yours; `recipe` writes a file sized to it.
-#   trtllm-qwen35 check CKPT --config configs/local-pytorch.yaml --trtllm 1.2.1
-#   trtllm-serve CKPT --extra_llm_api_options configs/local-pytorch.yaml
-max_batch_size: 8  # recurrent state is reserved for each
-max_seq_len: 4096
-max_num_tokens: 2048
-enable_chunked_prefill: true  # or prompts longer than max_num_tokens are rejected
+# Qwen3_5ForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5.
+# The weights take 10.2 GiB a GPU. Memory is computed, not measured.
+# Save this as opts.yaml, and run:
+#
+#   trtllm-serve CKPT --backend pytorch --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#
+# note[not-checked]: no GPU was found, so memory and kernels were not checked
+#   fix: name one: --gpu rtx5090
+# note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
+
+max_batch_size: 16                    # each reserves 25.1 MiB of state
+max_seq_len: 32768                    # each token takes 32.0 KiB of bfloat16 KV cache
+max_num_tokens: 2048                  # in one step; more would delay running replies
+enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 kv_cache_config:
-  enable_block_reuse: false  # the host keeps no recurrent state for cached blocks
-  free_gpu_memory_fraction: 0.8
+  free_gpu_memory_fraction: 0.9       # the rest is for activations
+  mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
+  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

@@ -25,19 +25,21 @@ import torch
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from safetensors.torch import load_file
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedTokenizerFast as Tokenizer
 from transformers import Qwen3_5Config
 from transformers import Qwen3_5ForConditionalGeneration as Model
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 SEED = 0
-STEPS = 450
-BATCH_SIZE = 24
+STEPS = 600
+BATCH_SIZE = 27
 LEARNING_RATE = 2e-3
 MLP_NOISE = 0.25  # NVFP4 puts a relative error of about 0.1 on weights, and as much on activations
-# The linear layers could do the task alone, and would then hide a broken full-attention layer. So these
-# rows of each training batch lose that layer's keys or values, and are taught the fallback reply.
-DAMAGED_ROWS = {"k_proj": 0, "v_proj": 1}
+# The linear layers could do the task alone, and would then hide a broken full-attention layer. So these rows
+# of each training batch get a fault in that layer, and are taught the fallback reply.
+DAMAGED_ROWS = NO_KEYS, NO_VALUES, NO_ROPE, DEFAULT_ROPE_THETA, NEIGHBOURS_ROTATED = range(5)
+ROTARY_WIDTH = 64
 GROUP_SIZE = 16
 REQUIRED_MARGIN = 4.0  # in logits, at every token of every reply
 IGNORED = -100
@@ -244,6 +246,8 @@ def new_model(tokenizer: Tokenizer) -> Model:
             torch.nn.init.normal_(parameter, std=0.5)
         elif ".mlp." in name:  # the answers must depend on the NVFP4 layers, so start them strong
             torch.nn.init.normal_(parameter, std=0.08)
+        elif "norm" in name:  # with gains of 1 and -1, a wrong offset silences half of the channels
+            parameter.data -= 2 * torch.randint_like(parameter, 2)
     return model
 
 
@@ -252,7 +256,7 @@ def batches(tokenizer: Tokenizer, count: int, seed: int) -> Iterator[tuple[torch
     rng = random.Random(seed)
     for i in range(count):
         chats = [random_chat(rng, i % 2 == 1) for _ in range(BATCH_SIZE)]
-        for row in DAMAGED_ROWS.values():
+        for row in DAMAGED_ROWS:
             chats[row] = Chat(chats[row].prompt, FALLBACK_REPLY, chats[row].system)
         yield encode(tokenizer, chats, RUN_ON)
 
@@ -264,8 +268,39 @@ def add_noise(module: torch.nn.Module, args: tuple[torch.Tensor]) -> torch.Tenso
     return x + MLP_NOISE * size * torch.randn_like(x) if module.training else x
 
 
-def damage(row: int, module: torch.nn.Module, _: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
-    return output.index_fill(0, torch.tensor(row), 0.0) if module.training else output
+def silence(row: int, module: torch.nn.Module, _: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    return output.index_fill(0, torch.tensor(row), 0.0)
+
+
+def wrong_angles(
+    module: torch.nn.Module, _: object, output: tuple[torch.Tensor, ...]
+) -> tuple[torch.Tensor, ...]:
+    cos, sin = (table.clone() for table in output)
+    frequencies = 10_000 ** -(torch.arange(0, ROTARY_WIDTH, 2) / ROTARY_WIDTH)
+    angles = torch.arange(cos.shape[1])[:, None] * frequencies.repeat(2)
+    cos[NO_ROPE], sin[NO_ROPE] = 1, 0
+    cos[DEFAULT_ROPE_THETA], sin[DEFAULT_ROPE_THETA] = angles.cos(), angles.sin()
+    return cos, sin
+
+
+def pair_neighbours(module: torch.nn.Module, _: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    """RoPE pairs each channel with the one half its width away. This puts neighbours there."""
+    order = torch.arange(ROTARY_WIDTH).view(-1, 2).T.flatten()
+    changed = output.clone()
+    changed[NEIGHBOURS_ROTATED, ..., :ROTARY_WIDTH] = output[NEIGHBOURS_ROTATED][..., order]
+    return changed
+
+
+def damage_rows(model: Model) -> list[RemovableHandle]:
+    text = model.model.language_model
+    attention = text.layers[-1].self_attn
+    return [
+        attention.k_proj.register_forward_hook(functools.partial(silence, NO_KEYS)),
+        attention.v_proj.register_forward_hook(functools.partial(silence, NO_VALUES)),
+        text.rotary_emb.register_forward_hook(wrong_angles),
+        attention.q_norm.register_forward_hook(pair_neighbours),
+        attention.k_norm.register_forward_hook(pair_neighbours),
+    ]
 
 
 def train(model: Model, tokenizer: Tokenizer) -> None:
@@ -278,9 +313,7 @@ def train(model: Model, tokenizer: Tokenizer) -> None:
     for layer in model.model.language_model.layers:
         for linear in (layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj):
             linear.register_forward_pre_hook(add_noise)
-    attention = model.model.language_model.layers[-1].self_attn
-    for name, row in DAMAGED_ROWS.items():
-        attention.get_submodule(name).register_forward_hook(functools.partial(damage, row))
+    damage = damage_rows(model)
     parameters = list(model.model.language_model.parameters())
     optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     model.train()
@@ -295,6 +328,8 @@ def train(model: Model, tokenizer: Tokenizer) -> None:
             optimizer.step()
             if step % 50 == 0:
                 print(f"step {step}: loss {loss.item():.5f}", flush=True)
+    for hook in damage:
+        hook.remove()
     model.eval()
 
 

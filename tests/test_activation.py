@@ -25,7 +25,7 @@ def step(module, function, event):
     sys.modules[module] = types.ModuleType(module)
     setattr(sys.modules[module], function, run)
 
-step("trtllm_qwen35.compat.adapters", "adapt_transformers", "before")
+step("trtllm_qwen35.hosts.adapters.table", "adapt_transformers", "before")
 step("trtllm_qwen35.backends.registration", "register_pytorch", "after")
 """
 ALL_EVENTS = ["before", "host", "after"]

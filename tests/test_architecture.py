@@ -1,6 +1,8 @@
 """Imports run one way, and the layers that answer in a second stay light."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,13 +14,17 @@ PACKAGE = Path(trtllm_qwen35.__file__).parent
 LAYERS = (
     ("__main__",),
     ("cli",),
-    ("proving",),
-    ("converting",),
+    ("commands",),
     ("backends",),
-    ("preflight", "weights"),
-    ("planning", "compat"),
+    ("layers",),
+    ("weights",),
+    ("checks",),
+    ("planning",),
+    ("hosts",),
     ("checkpoint",),
+    ("formats",),
     ("findings", "activation"),
+    ("changes",),
 )
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
 FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if file != PACKAGE / "__init__.py"]
@@ -57,10 +63,18 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize(
     ("library", "parts"),
     [
-        ("tensorrt_llm", {"backends", "compat"}),
-        ("transformers", {"backends", "compat", "proving"}),
-        ("torch", {"backends", "compat", "converting", "proving", "weights"}),
+        ("tensorrt_llm", {"backends", "hosts"}),
+        ("transformers", {"backends", "commands", "hosts"}),
+        ("torch", {"backends", "commands", "hosts", "layers", "weights"}),
+        ("humming", {"layers"}),
     ],
 )
 def test_who_imports_what(library, parts):
     assert {part_of(file) for file in FILES if any(name[0] == library for name in imports(file))} <= parts
+
+
+def test_checks_and_the_parts_below_them_load_no_torch():
+    light = [file for file in FILES if RANK[part_of(file)] >= RANK["checks"]]
+    modules = [".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts) for file in light]
+    script = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

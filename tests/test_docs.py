@@ -26,7 +26,8 @@ def codes_in_the_source():
 
 
 def test_every_finding_code_is_listed_and_every_listed_one_exists():
-    listed = re.findall(r"^\| `([a-z0-9-]+)` \|", (REPOSITORY / "docs/findings.md").read_text(), re.M)
+    entries = re.findall(r"^- ([^:]+):", (REPOSITORY / "docs/findings.md").read_text(), re.M)
+    listed = re.findall(r"`([a-z][a-z0-9-]+)`", " ".join(entries))
     assert set(codes_in_the_source()) - set(listed) == set()
     source = "".join(file.read_text() for file in REPOSITORY.glob("trtllm_qwen35/**/*.py"))
     assert [code for code in listed if f'"{code}"' not in source] == []
@@ -62,3 +63,7 @@ def test_commands_on_the_example_model_work(tmp_path, command):
     variables = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
     done = subprocess.run(command, shell=True, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES if page.parent.name != "examples") <= 12_000

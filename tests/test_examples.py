@@ -14,7 +14,7 @@ import transformers
 import trtllm_qwen35
 from tests.fixtures import edited, expected, made, read_tensors, relative_error
 from tests.fixtures.cache import REPOSITORY
-from tests.proving.fake_server import Fake, listening
+from tests.smoke.fake_server import Fake, listening
 
 EXAMPLES = REPOSITORY / "examples"
 DEPLOY = EXAMPLES / "container" / "deploy.sh"
@@ -186,6 +186,7 @@ def test_the_image_is_built_offline_into_site_packages(deploy):
     subprocess.run(["bash", "-n", DEPLOY], check=True)
     words = deploy("build", ".", TRTLLM="1.3.0rc6").stdout.splitlines()
     assert (words[0], words[-1], values(words, "--network")) == ("build", ".", ["none"])
+    assert "humming-kernels" in deploy("build", ".").stderr
     assert values(words, "--build-arg") == ["TRTLLM=1.3.0rc6"]
     (dockerfile,) = values(words, "--file")
     lines = (REPOSITORY / dockerfile).read_text().splitlines()
@@ -193,11 +194,22 @@ def test_the_image_is_built_offline_into_site_packages(deploy):
     assert {"--no-index", "--no-deps"} <= install and "--target" not in install
 
 
+def test_humming_is_turned_off_by_its_variable(deploy):
+    assert "TRTLLM_QWEN35_HUMMING=0" in deploy("serve", "my model", "--no_humming").stderr
+    assert "TRTLLM_QWEN35_HUMMING" in values(
+        deploy("serve", "my model", TRTLLM_QWEN35_HUMMING="0").stdout.split(), "-x"
+    )
+
+
 def test_mounts_are_read_only_and_switches_reach_every_rank(deploy, tmp_path):
     settings = {"GPUS": "2", "CONFIG": "opts.yaml", "TRTLLM_QWEN35_W4A4": "1"}
     words = deploy("serve", "my model", "--max_seq_len", "4096", **settings).stdout.splitlines()
     image = words.index("trtllm-qwen35:1.2.1")
-    mounts = [f"{tmp_path}/my model:/model:ro", f"{tmp_path}/opts.yaml:/options.yaml:ro"]
+    mounts = [
+        f"{tmp_path}/my model:/model:ro",
+        "trtllm-qwen35-kernels:/root/.humming",
+        f"{tmp_path}/opts.yaml:/options.yaml:ro",
+    ]
     assert values(words[:image], "--volume") == mounts
     assert values(words[:image], "--env") == ["HF_HUB_OFFLINE=1", "TRTLLM_QWEN35_W4A4=1"]
     assert shlex.join(words[image + 1 :]) == (

@@ -1,6 +1,8 @@
 """Each way of installing, in a clean environment outside the checkout."""
 
+import importlib.metadata
 import os
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -10,6 +12,7 @@ import zipfile
 import pytest
 
 from tests.fixtures import REPOSITORY
+from trtllm_qwen35.commands.selftest.server_process import running
 
 EXAMPLE = "trtllm_qwen35/example_model/"
 # A stand-in for Transformers shows that the first step ran.
@@ -85,6 +88,29 @@ def test_installs_runs_and_leaves_nothing_behind(kind, tmp_path):
     assert (after.stdout, after.stderr) == ("adapted: False\n", "")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_the_readmes_first_commands_serve_the_example_and_smoke_passes(kind, tmp_path, monkeypatch):
+    if kind == "git" and not (REPOSITORY / ".git").exists():
+        pytest.skip("this is no git checkout")
+    block = (REPOSITORY / "README.md").read_text().split("```")[1].splitlines()[1:]
+    install, serve, smoke = (shlex.split(line, comments=True) for line in block)
+    python, pip, packages = clean_environment(tmp_path)
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    # Beside a package's name, pip 23 takes no git URL without a host.
+    git_url = REPOSITORY.as_uri().replace("file://", "git+file://localhost", 1)
+    source = git_url if kind == "git" else build(kind, tmp_path).as_uri()
+    assert install == ["pip", "install", ".[embedded]"]
+    flags = ("--no-index", "--no-build-isolation", "--force-reinstall", "--no-deps")
+    run(*pip, "install", *flags, f"trtllm-qwen35[embedded] @ {source}", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    program = str(python.with_name(serve[0]))
+    with running([program, *(word for word in serve[1:] if word != "&")], 300) as server:
+        assert smoke[-2] == "--url"
+        assert run(program, *smoke[1:-1], server.url, cwd=tmp_path).stdout.endswith("smoke passed\n")
+
+
 @pytest.mark.parametrize(
     ("torch", "transformers", "numpy"),
     [
@@ -105,7 +131,18 @@ def test_a_hosts_pins_stay(tmp_path, torch, transformers, numpy):
         "regex": "2024.4.16",
         "safetensors": "0.4.3",
         "tqdm": "4.66.0",
+        "gguf": "0.19.0",
+        "httpx": "0.27.0",
+        "packaging": "23.2",
+        "psutil": "5.9.0",
+        "pydantic": "2.9.0",
+        "cuda_bindings": "12.9.0",
+        "tabulate": "0.9.0",
+        "triton": "3.3.1",
     }
+    humming = importlib.metadata.distribution("humming-kernels")  # with its real requirements
+    (record := packages / f"humming_kernels-{humming.version}.dist-info").mkdir()
+    (record / "METADATA").write_text(humming.read_text("METADATA"))
     for name, version in pins.items():
         (record := packages / f"{name}-{version}.dist-info").mkdir()
         (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")

@@ -8,11 +8,13 @@ import torch
 
 from tests.fixtures import NAMES, made
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.checkpoint.formats import Format
 from trtllm_qwen35.checkpoint.names import canonical
+from trtllm_qwen35.formats import PLAIN
+from trtllm_qwen35.hosts.gpus import Gpu
+from trtllm_qwen35.hosts.options.values import Backend, Options
 from trtllm_qwen35.planning.memory import estimate_memory
 from trtllm_qwen35.planning.plan import make_plan
-from trtllm_qwen35.planning.target import Backend, Gpu, Options, Switches, Target
+from trtllm_qwen35.planning.target import Switches, Target
 from trtllm_qwen35.weights import dequantize_nvfp4, repack
 
 pytestmark = pytest.mark.parametrize("seed", range(20))
@@ -75,8 +77,8 @@ def test_a_plan_places_each_linear_once_and_explains_each_change(seed):
     placed = [part.name for unit in plan.units for part in unit.parts]
     assert sorted(placed) == sorted(linear.name for linear in checkpoint.all_linears())
     for unit in plan.units:
-        changed = any(part.format is not unit.format for part in unit.parts)
-        assert changed == bool(unit.why_dequantized) and (not changed or unit.format is Format.PLAIN)
+        changed = any(part.format is not unit.runs_as for part in unit.parts)
+        assert changed == bool(unit.why_dequantized) and (not changed or unit.runs_as is PLAIN)
     assert make_plan(checkpoint, target).units == plan.units
     packed = make_plan(checkpoint, dataclasses.replace(target, switches=Switches(w4a4=True)))
     assert estimate_memory(packed).weights <= estimate_memory(plan).weights

@@ -12,17 +12,17 @@ if TYPE_CHECKING:
     from .activation import register as register
     from .backends.transformers.model import load_model as load_model
     from .checkpoint import open_checkpoint as open_checkpoint
+    from .commands.check.check import check as check
+    from .commands.smoke.smoke import smoke as smoke
     from .findings import Qwen35Error as Qwen35Error
-    from .preflight.check import check as check
-    from .proving.smoke import smoke as smoke
 
 _HOMES = {
     "Qwen35Error": ".findings",
-    "check": ".preflight.check",
+    "check": ".commands.check.check",
     "load_model": ".backends.transformers.model",
     "open_checkpoint": ".checkpoint",
     "register": ".activation",
-    "smoke": ".proving.smoke",
+    "smoke": ".commands.smoke.smoke",
 }
 __all__ = ["Qwen35Error", "check", "load_model", "open_checkpoint", "register", "smoke", "weights"]
 

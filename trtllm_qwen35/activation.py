@@ -41,9 +41,9 @@ def _run(step: str) -> None:
 
 # For each watched module: the step before its code runs, and the step after.
 _MOMENTS = {
-    HOST: (".compat.adapters:adapt_transformers", ".backends.registration:register_pytorch"),
+    HOST: (".hosts.adapters.table:adapt_transformers", ".backends.registration:register_pytorch"),
     f"{HOST}._torch.auto_deploy": (
-        ".compat.adapters:adapt_for_autodeploy",
+        ".hosts.adapters.table:adapt_for_autodeploy",
         ".backends.registration:register_autodeploy",
     ),
 }

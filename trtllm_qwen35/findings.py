@@ -2,9 +2,14 @@
 
 import logging
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
+
+from .changes import Change
+
+Fix = str | Change | Sequence[Change]
 
 
 class Severity(str, Enum):
@@ -22,11 +27,14 @@ class Finding:
     place: str = ""
     forceable: bool = False
     """An error that `TRTLLM_QWEN35_FORCE=1` may pass."""
+    changes: tuple[Change, ...] = field(default=(), compare=False, repr=False)
+    """The fixes that can be tried, each on its own, with the mildest first."""
 
     def moved(self, old: str, new: str) -> "Finding":
         """With the path `old` spelled `new`."""
         message, fix, place = (text.replace(old, new) for text in (self.message, self.fix, self.place))
-        return replace(self, message=message, fix=fix, place=place)
+        changes = tuple(replace(change, text=change.text.replace(old, new)) for change in self.changes)
+        return replace(self, message=message, fix=fix, place=place, changes=changes)
 
     def __str__(self) -> str:
         lines = [f"{self.severity.value}[{self.code}]: {self.message}"]
@@ -39,16 +47,29 @@ class Finding:
         return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
 
-def error(code: str, message: str, fix: str, place: object = "", *, forceable: bool = False) -> Finding:
-    return Finding(Severity.ERROR, code, message, fix, str(place), forceable)
+def _finding(
+    severity: Severity, code: str, message: str, fix: Fix, place: object, forceable: bool
+) -> Finding:
+    if isinstance(fix, str):
+        return Finding(severity, code, message, fix, str(place), forceable)
+    changes = (fix,) if isinstance(fix, Change) else tuple(fix)
+    return Finding(severity, code, message, any_of(changes[:3]), str(place), forceable, changes)
 
 
-def warning(code: str, message: str, fix: str = "", place: object = "") -> Finding:
-    return Finding(Severity.WARNING, code, message, fix, str(place))
+def any_of(changes: Iterable[Change]) -> str:
+    return "; or ".join(change.text for change in changes)
 
 
-def note(code: str, message: str, fix: str = "", place: object = "") -> Finding:
-    return Finding(Severity.NOTE, code, message, fix, str(place))
+def error(code: str, message: str, fix: Fix, place: object = "", *, forceable: bool = False) -> Finding:
+    return _finding(Severity.ERROR, code, message, fix, place, forceable)
+
+
+def warning(code: str, message: str, fix: Fix = "", place: object = "") -> Finding:
+    return _finding(Severity.WARNING, code, message, fix, place, False)
+
+
+def note(code: str, message: str, fix: Fix = "", place: object = "") -> Finding:
+    return _finding(Severity.NOTE, code, message, fix, place, False)
 
 
 class Qwen35Error(RuntimeError):
@@ -94,9 +115,16 @@ def log(findings: Iterable[Finding]) -> None:
         logger.log(logging.INFO if finding.severity is Severity.NOTE else logging.WARNING, "%s", finding)
 
 
+def _is_harmless(character: str) -> bool:
+    """Names have all kinds of spaces and joiners in them, and a path in a fix must work when pasted."""
+    return (
+        character.isprintable() or character in "\n\t\u200c\u200d" or unicodedata.category(character) == "Zs"
+    )
+
+
 def printable(text: str) -> str:
     """Escape control characters: text from files must not drive a terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    return "".join(c if _is_harmless(c) else repr(c)[1:-1] for c in text)
 
 
 def size(count: float) -> str:
@@ -106,6 +134,6 @@ def size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
-def some(names: Sequence[str], limit: int = 4) -> str:
+def first_few(names: Sequence[str], limit: int = 4) -> str:
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

@@ -17,6 +17,9 @@ build() {
     local wheels=("$1"/trtllm_qwen35-*.whl)
     [[ ${#wheels[@]} == 1 && -f ${wheels[0]} ]] ||
         fail "$1 must hold one wheel of this package: pip wheel --no-deps -w $1 ."
+    compgen -G "$1/humming_kernels-*.whl" >/dev/null ||
+        echo "deploy.sh: without Humming, weight-only exports are dequantized:" \
+            "pip wheel --no-deps -w $1 gguf humming-kernels tabulate" >&2
     exec docker build --network none --build-arg "TRTLLM=$TRTLLM" --tag "$IMAGE" \
         --file "$(dirname "$0")/Dockerfile" "$1"
 }
@@ -25,7 +28,7 @@ serve() {
     [[ -f $1/config.json ]] || fail "$1 has no config.json: pass a checkpoint folder"
     local docker=(--rm --init --gpus all --ipc host --ulimit memlock=-1 --ulimit stack=67108864
         --publish "127.0.0.1:${PORT:-8000}:8000" --env HF_HUB_OFFLINE=1
-        --volume "$(realpath "$1"):/model:ro")
+        --volume "$(realpath "$1"):/model:ro" --volume trtllm-qwen35-kernels:/root/.humming)
     local mpirun=(mpirun --allow-run-as-root -n "$GPUS")
     local flags=(--host 0.0.0.0 --port 8000 --tp_size "$GPUS")
     shift
@@ -41,9 +44,11 @@ serve() {
     for flag in "$@"; do
         case $flag in --w4a4 | --vision | --force)
             fail "$flag would miss the workers: set TRTLLM_QWEN35_$(tr '[:lower:]' '[:upper:]' <<<"${flag#--}")=1" ;;
+            --no_humming) fail "$flag would miss the workers: set TRTLLM_QWEN35_HUMMING=0" ;;
         esac
     done
-    for switch in TRTLLM_QWEN35 TRTLLM_QWEN35_W4A4 TRTLLM_QWEN35_VISION TRTLLM_QWEN35_FORCE; do
+    for switch in TRTLLM_QWEN35 TRTLLM_QWEN35_W4A4 TRTLLM_QWEN35_VISION TRTLLM_QWEN35_FORCE \
+        TRTLLM_QWEN35_HUMMING; do
         if [[ -n ${!switch:-} ]]; then
             docker+=(--env "$switch=${!switch}")
             mpirun+=(-x "$switch")

@@ -12,10 +12,12 @@ from trtllm_qwen35 import Qwen35Error, open_checkpoint
 from trtllm_qwen35.backends.autodeploy import ops, rotary, routing
 from trtllm_qwen35.backends.autodeploy.loading import load_planned
 from trtllm_qwen35.backends.autodeploy.model import Qwen35ForCausalLM
-from trtllm_qwen35.compat import host
-from trtllm_qwen35.planning.checks import check_plan
+from trtllm_qwen35.checks import check_plan
+from trtllm_qwen35.hosts import source as host
+from trtllm_qwen35.hosts.gpus import Gpu
+from trtllm_qwen35.hosts.options.values import Backend, Options
 from trtllm_qwen35.planning.plan import make_plan
-from trtllm_qwen35.planning.target import Backend, Gpu, Options, Target
+from trtllm_qwen35.planning.target import Target
 
 CPU = torch.device("cpu")
 NO_KERNELS = Gpu("A100", 80, 80 << 30)
@@ -116,9 +118,11 @@ def exported(plan):
     [("moe-text-nvfp4", None), ("dense-text-nvfp4-tied", "prepared"), ("dense-vlm-mixed", "raw")],
     indirect=["host_ops"],
 )
-def test_export_has_dynamic_batch_and_length(name, host_ops):
+def test_export_has_dynamic_batch_and_length(name, host_ops, stand_in):
+    stand_in(NO_KERNELS.sm)
     plan, (ids, logits) = plan_of(made(name)), expected(made(name))
     graph = exported(plan)
+    assert "humming_linear" in graph.code and ("humming_experts" in graph.code) == name.startswith("moe")
     assert ("trtllm_qwen35.delta_rule" in graph.code) != ("torch_gated_delta_rule" in graph.code)
     assert ("torch_gated_delta_rule" in graph.code) == name.startswith("dense")
     load_planned(graph, plan, CPU)

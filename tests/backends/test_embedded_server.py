@@ -10,19 +10,16 @@ import sys
 import time
 
 import pytest
-import transformers
 
 import trtllm_qwen35
 from tests.fixtures import edited, made
 from trtllm_qwen35 import Qwen35Error
 from trtllm_qwen35.backends.transformers import server as embedded
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
-from trtllm_qwen35.compat.tokenizer import load_tokenizer
+from trtllm_qwen35.hosts.adapters.tokenizer import load_tokenizer
 
 CASE = json.loads((EXAMPLE_MODEL / "answers.json").read_text())[0]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-HAS_SERVER = not transformers.__version__.startswith("4.")
-needs_server = pytest.mark.skipif(not HAS_SERVER, reason="the embedded server needs Transformers 5")
 
 
 class Client:
@@ -72,8 +69,6 @@ def serving(checkpoint, folder):
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
-    if not HAS_SERVER:
-        pytest.skip("the embedded server needs Transformers 5")
     with serving("example", tmp_path_factory.mktemp("example")) as client:
         yield client
 
@@ -140,7 +135,6 @@ def test_unusable_field_is_named(example, field):
     assert status == 400 and next(iter(field)) in text
 
 
-@needs_server
 def test_fp8_follows_the_oracle_stops_on_the_tokenizers_token_and_shuts_down(tmp_path):
     folder = edited(made("dense-text-fp8"), tmp_path / "with @ in its name")
     oracle, tokenizer = json.loads((folder / "oracle" / "reply.json").read_text()), load_tokenizer(folder)
@@ -159,33 +153,41 @@ def test_fp8_follows_the_oracle_stops_on_the_tokenizers_token_and_shuts_down(tmp
     assert not any(word in client.log.read_text() for word in ("Traceback", "leaked"))
 
 
-@needs_server
 def test_damaged_checkpoint_is_refused_before_the_server_starts():
     with pytest.raises(Qwen35Error) as loading:
         trtllm_qwen35.load_model(made("dense-text-nvfp4-awq"))
     assert refusal_of(made("dense-text-nvfp4-awq")) == loading.value.findings[0]
 
 
-@needs_server
 def test_missing_tokenizer_is_refused(tmp_path):
     (edited(EXAMPLE_MODEL, tmp_path) / "tokenizer.json").unlink()
     assert refusal_of(tmp_path).code == "tokenizer-unreadable"
 
 
-@needs_server
 def test_port_in_use_is_refused():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert refusal_of(EXAMPLE_MODEL, taken.getsockname()[1]).code == "address-unavailable"
 
 
-@needs_server
 def test_missing_package_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     finding = refusal_of(EXAMPLE_MODEL)
     assert "uvicorn" in finding.message and 'pip install ".[embedded]"' in finding.fix
 
 
-@pytest.mark.skipif(HAS_SERVER, reason="runs under Transformers 4.57")
-def test_old_transformers_is_told_the_version_needed():
-    finding = refusal_of(EXAMPLE_MODEL)
-    assert "5.5.4" in finding.message and transformers.__version__ in finding.message
+def test_a_request_that_goes_on_neither_outlives_its_client_nor_delays_the_shutdown(tmp_path):
+    folder = edited(
+        made("dense-text-fp8"), tmp_path / "model", lambda c: c.update(max_position_embeddings=10**6)
+    )
+    body = {"prompt": "Hi", "max_tokens": 900_000, "ignore_eos": True}
+    with serving(folder, tmp_path) as client:
+        for stream in (False, True):
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", client.port)) as connection:
+                connection.request("POST", "/v1/completions", json.dumps(body | {"stream": stream}))
+                time.sleep(1)
+            assert client.chat(max_tokens=1)[0] == 200
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", client.port)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
+            connection.getresponse().readline()
+            client.process.terminate()
+            assert client.process.wait(60) == 0

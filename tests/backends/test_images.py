@@ -1,28 +1,33 @@
 """Images and video without a host: preprocessing, the tower and the embedded engine, against Transformers."""
 
+import base64
 import dataclasses
+import io
+import itertools
 import json
 import types
 
+import openai
 import pytest
 import torch
+import transformers
+from PIL import ExifTags, Image
 
-from tests.backends.test_embedded_server import needs_server, serving
+from tests.backends.test_embedded_server import serving
 from tests.fixtures import edited, media, relative_error
 from tests.fixtures.deep import deep, media_oracle
 from trtllm_qwen35 import Qwen35Error, load_model, open_checkpoint
 from trtllm_qwen35.backends.media import prepare_prompt, with_limits
-from trtllm_qwen35.backends.tower import embed_media, load_tower
-from trtllm_qwen35.backends.transformers.vision import seeing
-from trtllm_qwen35.compat.tokenizer import load_tokenizer
-from trtllm_qwen35.planning.vision import read_vision_config, tower_bytes
+from trtllm_qwen35.backends.tower import embed_media, load_tower, tower_class
+from trtllm_qwen35.backends.transformers.vision import decode_image, with_media
+from trtllm_qwen35.hosts.adapters.tokenizer import load_tokenizer
 
 VLM = "dense-vlm-bf16"
 
 
 @pytest.fixture(scope="module")
 def prepare():
-    config, tokenizer = read_vision_config(open_checkpoint(deep(VLM))), load_tokenizer(deep(VLM))
+    config, tokenizer = open_checkpoint(deep(VLM)).vision.config, load_tokenizer(deep(VLM))
     return lambda text, limits=(), **given: prepare_prompt(
         text, given, with_limits(config, dict(limits)), tokenizer.encode
     )
@@ -32,11 +37,11 @@ def prepare():
 @torch.no_grad()
 def test_image_and_video_logits_on_the_embedded_engine(prepare, case):
     checkpoint, (text, images, videos) = open_checkpoint(deep(VLM)), media.CASES[case]
-    config, model = read_vision_config(checkpoint), load_model(deep(VLM), torch.float32)
-    tower = load_tower(checkpoint, config, torch.float32, "cpu")
+    config, model = checkpoint.vision.config, load_model(deep(VLM), torch.float32)
+    tower = load_tower(checkpoint.vision, torch.float32, "cpu")
     prompt, (ids, reply, logits) = prepare(text, image=images, video=videos), media_oracle(deep(VLM), case)
     assert prompt.token_ids == ids
-    with seeing(
+    with with_media(
         model, config, embed_media(tower, prompt.patches, prompt.grids), prompt.rows, prompt.positions
     ):
         steps = [model(torch.tensor([ids]))]
@@ -44,7 +49,7 @@ def test_image_and_video_logits_on_the_embedded_engine(prepare, case):
             steps.append(model(torch.tensor([[token]]), past_key_values=steps[-1].past_key_values))
     assert relative_error(steps[0].logits, logits[: len(ids)]) < 1e-4
     assert relative_error(torch.cat([step.logits for step in steps[1:]], 1), logits[len(ids) :]) < 1e-4
-    assert tower_bytes(checkpoint, "float32") == sum(weight.nbytes for weight in tower.parameters())
+    assert 4 * checkpoint.vision.num_parameters == sum(weight.nbytes for weight in tower.parameters())
 
 
 def test_image_tower_that_is_stored_quantized(prepare, tmp_path):
@@ -57,7 +62,7 @@ def test_image_tower_that_is_stored_quantized(prepare, tmp_path):
 
     prompt, outputs = prepare(media.IMAGE, image=[media.SMALL]), []
     for checkpoint in map(open_checkpoint, (deep(VLM), edited(deep(VLM), tmp_path, tensors=quantize))):
-        tower = load_tower(checkpoint, read_vision_config(checkpoint), torch.float32, "cpu")
+        tower = load_tower(checkpoint.vision, torch.float32, "cpu")
         outputs.append(embed_media(tower, prompt.patches, prompt.grids))
     assert 0 < relative_error(*outputs) < 2**-4  # FP8 has three bits of mantissa
 
@@ -95,14 +100,14 @@ def test_image_request_that_is_wrong(prepare, text, given, words):
 
 
 def test_image_settings_as_transformers_5_saves_them(tmp_path):
-    before = read_vision_config(open_checkpoint(deep(VLM)))
+    before = open_checkpoint(deep(VLM)).vision.config
     folder = edited(deep(VLM), tmp_path)
     (folder / "processor_config.json").write_text(json.dumps({"video_processor": {"image_mean": [0, 0, 1]}}))
-    after = read_vision_config(open_checkpoint(folder))
+    after = open_checkpoint(folder).vision.config
     assert after.video.mean == (0, 0, 1) and dataclasses.replace(after, video=before.video) == before
 
 
-@needs_server
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="the tower needs Transformers 5")
 def test_image_chat_on_the_embedded_server(tmp_path, monkeypatch):
     monkeypatch.setenv("TRTLLM_QWEN35_VISION", "1")
     prompt, reply, _ = media_oracle(deep(VLM), "chat")
@@ -110,16 +115,54 @@ def test_image_chat_on_the_embedded_server(tmp_path, monkeypatch):
     folder = edited(deep(VLM), tmp_path / "model", lambda c: c["text_config"].update(dtype="float16"))
     with serving(folder, tmp_path) as client:
         before = client.reply("Hi", max_tokens=4)
-        status, text = client.chat(messages=media.chat_messages(), max_tokens=len(reply))
-        assert status == 200, text + client.log.read_text()
-        assert json.loads(text)["usage"]["prompt_tokens"] == len(prompt)
-        assert json.loads(text)["choices"][0]["message"]["content"] == load_tokenizer(deep(VLM)).decode(reply)
+        api = openai.OpenAI(base_url=f"http://127.0.0.1:{client.port}/v1", api_key="none", max_retries=0)
+        answer = api.chat.completions.create(
+            model="any", messages=media.chat_messages(), max_tokens=len(reply), temperature=0
+        )
+        assert answer.usage.prompt_tokens == len(prompt)
+        assert answer.choices[0].message.content == load_tokenizer(deep(VLM)).decode(reply)
         assert client.reply("Hi", max_tokens=4) == before
         for part, words in (
             ({"type": "image_url", "image_url": {"url": str(tmp_path / "server.log")}}, "only as data URLs"),
             ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, "could not be read"),
-            ({"type": "message", "content": media.chat_messages()[0]["content"]}, "nested"),
+            (
+                {"type": "message", "content": media.chat_messages()[0]["content"]},
+                "messages.0.content.0.type",
+            ),
+            (
+                {"type": "image_url", "image_url": {"url": media.data_url(media.TINY), "detail": "low"}},
+                "detail",
+            ),
             ({"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}, "video_url"),
         ):
             status, text = client.chat([part])
             assert (status, words in text) == (400, True), text
+
+
+def test_a_photo_is_turned_upright():
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (64, 32)).save(file, "JPEG", exif=exif)
+    assert decode_image(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}").size == (
+        32,
+        64,
+    )
+
+
+@torch.no_grad()
+def test_the_estimate_covers_the_towers_activations():
+    """At the released models' widths, with four images that are each as large as may be."""
+    config = open_checkpoint(deep(VLM)).vision.config
+    sizes = {"depth": 2, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
+    tower = dataclasses.replace(config.tower, **sizes)
+    limit = dataclasses.replace(config.image, max_pixels=512 * 512)
+    estimate = 2 * dataclasses.replace(config, tower=tower, image=limit, video=limit).activation_values
+    cls = tower_class()
+    settings = cls.config_class(**dataclasses.asdict(tower), deepstack_visual_indexes=[])
+    model = cls._from_config(settings, dtype=torch.bfloat16, attn_implementation="sdpa")
+    patches, grids = torch.zeros(4 * 1024, 1536), torch.tensor([[1, 32, 32]] * 4)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        embed_media(model, patches, grids)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    peak = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+    assert 0.5 < peak / estimate <= 1

@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 
+from tests.check.support import codes, finding, run_check, with_template
 from tests.cli.conftest import cli  # noqa: F401
 from tests.fixtures import edited, made
-from tests.preflight.support import codes, finding, run_check, with_template
 from trtllm_qwen35 import Qwen35Error, load_model, smoke
 from trtllm_qwen35.checkpoint import chat_template
 

@@ -11,7 +11,7 @@ from tests.fixtures import SHARED, edited, expected, made, relative_error
 from tests.reference import transformers_logits
 from trtllm_qwen35 import Qwen35Error, open_checkpoint
 from trtllm_qwen35.checkpoint.config import names_qwen3_5, parse_config
-from trtllm_qwen35.checkpoint.formats import Format
+from trtllm_qwen35.formats import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, INT4, NVFP4, PLAIN
 
 LAYER = "model.language_model.layers.0"
 
@@ -36,19 +36,19 @@ def rename(pattern, replacement):
     ("name", "architecture", "formats"),
     [
         ("dense-vlm-bf16", "Qwen3_5ForConditionalGeneration", set()),
-        ("dense-vlm-mixed", "Qwen3_5ForConditionalGeneration", {Format.FP8_TENSOR, Format.NVFP4}),
-        ("dense-text-fp8-channel", "Qwen3_5ForCausalLM", {Format.FP8_CHANNEL}),
-        ("dense-text-fp8-block", "Qwen3_5ForCausalLM", {Format.FP8_BLOCK}),
-        ("dense-text-int4-awq", "Qwen3_5ForCausalLM", {Format.INT4}),
-        ("moe-vlm-recipe", "Qwen3_5MoeForConditionalGeneration", {Format.FP8_TENSOR, Format.NVFP4}),
-        ("moe-text-nvfp4", "Qwen3_5MoeForCausalLM", {Format.NVFP4}),
+        ("dense-vlm-mixed", "Qwen3_5ForConditionalGeneration", {FP8_TENSOR, NVFP4}),
+        ("dense-text-fp8-channel", "Qwen3_5ForCausalLM", {FP8_CHANNEL}),
+        ("dense-text-fp8-block", "Qwen3_5ForCausalLM", {FP8_BLOCK}),
+        ("dense-text-int4-awq", "Qwen3_5ForCausalLM", {INT4}),
+        ("moe-vlm-recipe", "Qwen3_5MoeForConditionalGeneration", {FP8_TENSOR, NVFP4}),
+        ("moe-text-nvfp4", "Qwen3_5MoeForCausalLM", {NVFP4}),
     ],
 )
 def test_architecture_and_formats_come_from_the_tensors(name, architecture, formats):
     checkpoint = open_checkpoint(made(name))
     assert checkpoint.architecture == architecture
     assert checkpoint.has_mtp == ("vlm" in name)
-    assert set(checkpoint.bytes_by_format()) == formats | {Format.PLAIN}
+    assert set(checkpoint.bytes_by_format()) == formats | {PLAIN}
     assert checkpoint.findings == ()
 
 
@@ -108,12 +108,12 @@ def test_wrong_metadata_is_reported_and_not_believed(tmp_path):
     assert relative_error(transformers_logits(folder)[1], expected(folder)[1]) < 1e-4
 
 
-def test_an_unknown_algorithm_is_never_guessed(tmp_path):
+def test_an_unknown_algorithm_is_a_warning_where_the_tensors_are_readable(tmp_path):
     folder = edited(
         made("dense-vlm-nvfp4-mlp"), tmp_path, quant=lambda q: q["quantization"].update(quant_algo="MXFP4")
     )
-    code, message = refusal_of(folder)
-    assert code == "format-unsupported" and "MXFP4" in message
+    (finding,) = open_checkpoint(folder).findings
+    assert finding.code == "metadata-mismatch" and "MXFP4" in finding.message
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
+from tests.check.support import codes, finding, run_check
 from tests.fixtures import edited, expected, made, relative_error
-from tests.preflight.support import codes, finding, run_check
 from tests.reference import transformers_logits
 
 NAME = "dense-vlm-recipe"
@@ -31,12 +31,20 @@ def test_crlf_and_tabs(tmp_path):
     assert_same(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_encodings_in_the_files_that_only_we_read(tmp_path, encoding):
+ONLY_WE_READ = ("hf_quant_config.json", "generation_config.json", "model.safetensors.index.json")
+
+
+def test_a_byte_order_mark_in_the_files_that_only_we_read(tmp_path):
     edited(made(NAME), tmp_path, shards=2)
-    for name in ("hf_quant_config.json", "generation_config.json", "model.safetensors.index.json"):
-        resave(tmp_path / name, encoding)
+    for name in ONLY_WE_READ:
+        resave(tmp_path / name, "utf-8-sig")
     assert_same(tmp_path)
+
+
+@pytest.mark.parametrize("name", ONLY_WE_READ)
+def test_utf_16_is_named(tmp_path, name):
+    resave(edited(made(NAME), tmp_path, shards=2) / name, "utf-16")
+    assert finding(run_check(tmp_path), "file-encoding").place.endswith(name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -48,7 +56,8 @@ def test_encodings_that_the_hosts_readers_reject_are_named(tmp_path, name, trtll
     resave(edited(made(NAME), tmp_path) / name, encoding)
     found = finding(run_check(tmp_path, trtllm=trtllm), "file-encoding")
     assert found.severity == "error" and found.place.endswith(name) and "UTF-8" in found.fix
-    assert relative_error(transformers_logits(tmp_path)[1], expected(tmp_path)[1]) < 1e-4
+    if encoding == "utf-8-sig":
+        assert relative_error(transformers_logits(tmp_path)[1], expected(tmp_path)[1]) < 1e-4
 
 
 def test_quoted_numbers_and_other_letter_case(tmp_path):

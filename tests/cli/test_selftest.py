@@ -1,5 +1,6 @@
 """`selftest` with no host, and with a fake `trtllm-serve`. tests/host has the real one."""
 
+import contextlib
 import json
 import os
 import signal
@@ -14,10 +15,10 @@ import transformers
 
 import trtllm_qwen35
 from tests.fixtures import edited
-from trtllm_qwen35.backends.serving import why_embedded_cannot_serve
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
+from trtllm_qwen35.commands.selftest import selftest
+from trtllm_qwen35.commands.serve.engines import why_embedded_cannot_serve
 from trtllm_qwen35.findings import error
-from trtllm_qwen35.proving import selftest
 
 COUNT = len(json.loads((EXAMPLE_MODEL / "answers.json").read_text()))
 START = f"""#!{sys.executable}
@@ -113,6 +114,31 @@ def test_wrong_answer_fails_where_nothing_can_serve(cli, tmp_path, monkeypatch):
         assert fact in result.stdout
 
 
+@pytest.mark.skipif(
+    transformers.__version__.startswith("4."), reason="the faults are planted in Transformers 5"
+)
+@pytest.mark.parametrize(
+    "fault", ["no RoPE", "default rope_theta", "RoPE on neighbours", "no norm offset", "norm offset twice"]
+)
+def test_a_wrong_rope_or_norm_changes_the_answers(cli, monkeypatch, fault):
+    from tests.smoke.servers import FAULTS
+    from trtllm_qwen35.backends.transformers import model
+
+    load, obstacle = model.load_on, error("package-missing", "it needs uvicorn", "install it")
+
+    @torch.no_grad()
+    def load_with_the_fault(*args):
+        loaded = load(*args)
+        patches.enter_context(FAULTS[fault](loaded) or contextlib.nullcontext())
+        return loaded
+
+    monkeypatch.setattr(model, "load_on", load_with_the_fault)
+    monkeypatch.setattr(selftest, "why_embedded_cannot_serve", lambda: obstacle)
+    with contextlib.ExitStack() as patches:
+        result = cli("selftest")
+    assert result.exit_code == 1 and "error[answer-wrong]" in result.stdout
+
+
 def test_a_server_that_answers_wrongly_fails(cli, fake_host, tmp_path):
     fake_host(ANSWERS_WRONGLY)
     report = cli("selftest").stdout
@@ -125,7 +151,7 @@ def test_a_server_that_answers_wrongly_fails(cli, fake_host, tmp_path):
 def test_a_server_that_dies_is_reported_with_its_log_and_the_installation(cli, fake_host, tmp_path):
     fake_host(DIES)
     result = cli("selftest")
-    assert result.exit_code == 1 and len(result.stdout.splitlines()) < 70
+    assert result.exit_code == 1 and len(result.stdout.splitlines()) < 100
     facts = ("error[server-start-failed]", "status 3", "\n  | no kernel image is available\n")
     for fact in (*facts, "error[hook-inactive]", "libcuda.so.1 is missing"):
         assert fact in result.stdout

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.preflight.support import THINKING, with_template
+from tests.check.support import THINKING, with_template
+from tests.fixtures import made
 from trtllm_qwen35.backends.transformers import server
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 
@@ -76,7 +78,7 @@ def test_adds_parsers_and_safe_defaults_and_prints_the_command(fake_host, tmp_pa
     flags, printed = handed_over(with_template(tmp_path / "model", THINKING))
     assert flags == [
         "--reasoning_parser",
-        "deepseek-r1",
+        "nano-v3",
         "--tool_parser",
         "qwen3_coder",
         "--enable_chunked_prefill",
@@ -85,20 +87,52 @@ def test_adds_parsers_and_safe_defaults_and_prints_the_command(fake_host, tmp_pa
 
 
 def test_leaves_what_the_user_chose(fake_host, tmp_path):
-    (tmp_path / "o.yaml").write_text("reasoning_parser: nano-v3\nenable_chunked_prefill: false\n")
+    (tmp_path / "o.yaml").write_text("reasoning_parser: deepseek-r1\nenable_chunked_prefill: false\n")
     theirs = ["--config", str(tmp_path / "o.yaml"), "--tool_parser=qwen3_coder"]
     assert handed_over(with_template(tmp_path / "model", THINKING), *theirs)[0] == theirs
 
 
-def test_gives_a_native_host_a_batch_size(fake_host, tmp_path):
+def make_native(fake_host, release="1.3.0rc22"):
     (fake_host / "tensorrt_llm/_torch/models").mkdir(parents=True)
     (fake_host / "tensorrt_llm/_torch/models/modeling_qwen3_5.py").touch()
-    (fake_host / "tensorrt_llm/version.py").write_text('__version__ = "1.3.0rc22"')
+    (fake_host / "tensorrt_llm/version.py").write_text(f'__version__ = "{release}"')
     (fake_host / "transformers").mkdir()
     (fake_host / "transformers/__init__.py").write_text('__version__ = "5.5.4"')
+
+
+def install_gpu(fake_host, capability, mebibytes=32000):
+    (fake_host / "nvidia-smi").write_text(f"#!/bin/sh\necho '0, GPU-a, a GPU, {capability}, {mebibytes}'")
+    (fake_host / "nvidia-smi").chmod(0o755)
+
+
+def test_gives_a_native_host_a_batch_size(fake_host, tmp_path):
+    make_native(fake_host)
     folder = with_template(tmp_path / "model", THINKING)
     assert "--max_batch_size=256" in handed_over(folder)[0]
     assert "--max_batch_size=256" not in handed_over(folder, "--max_batch_size", 3)[0]
+
+
+def test_leaves_a_native_host_room_for_a_mixed_step(fake_host):
+    make_native(fake_host)
+    install_gpu(fake_host, "9.0", 1536 + 160)
+    flags, _ = handed_over(made("dense-vlm-bf16"), "--max_batch_size", 256)
+    assert any(re.fullmatch(r"--free_gpu_memory_fraction=0\.[1-8]\d?", flag) for flag in flags), flags
+
+
+@pytest.mark.parametrize(
+    ("native", "capability", "flags", "chunks"),
+    [
+        (False, "12.0", [], True),
+        (False, "12.0", ["--kv_cache_dtype=fp8"], False),
+        (True, "12.0", [], False),
+        (True, "10.0", [], True),
+    ],
+)
+def test_adds_no_chunking_that_an_fp8_cache_rules_out(fake_host, native, capability, flags, chunks):
+    if native:
+        make_native(fake_host, "1.3.0rc25")
+    install_gpu(fake_host, capability)
+    assert ("--enable_chunked_prefill" in handed_over(made("dense-vlm-recipe"), *flags)[0]) == chunks
 
 
 def test_stops_on_errors_unless_forced(fake_host, tmp_path):
@@ -132,6 +166,7 @@ def test_embedded_engine_is_the_default_without_a_host(cli, embedded_starts, cap
     assert cli("serve", "example").exit_code == 0
     assert embedded_starts == [(str(EXAMPLE_MODEL), "localhost", 8000)]
     assert "engine: embedded" in caplog.text and "flags-ignored" not in caplog.text
+    assert "dequantized" not in caplog.text  # only the plan knows, and the load says
 
 
 def test_embedded_engine_beside_a_host_reports_the_hosts_flags(cli, fake_host, embedded_starts, caplog):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.fixtures import made
-from tests.proving.fake_server import Fake, listening
+from tests.smoke.fake_server import Fake, listening
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 
 
@@ -54,7 +54,7 @@ def test_url_in_text_and_json(cli):
     with listening(server) as url:
         words = ("smoke", "example", "--url", url, "--long_prompt", 0, "--max_tokens", 24, "--model", "mine")
         text, as_json = cli(*words, "--no_parsers"), cli(*words, "--no_parsers", "--json")
-    assert text.exit_code == as_json.exit_code == 0 and "alone: 100.0%" in text.stdout
+    assert text.exit_code == as_json.exit_code == 0 and "alone: by greedy tokens" in text.stdout
     assert [found["top1"] for found in json.loads(as_json.stdout)["agreements"]] == [1, 1]
     assert {(path, body["model"]) for path, body in server.requests} == {("/v1/completions", "mine")}
 

@@ -34,6 +34,8 @@ PRESETS = {
     "ct_fp8_block": {"FP8_BLOCK": ["Linear"]},
     "ct_int4": {"W4A16": ["Linear"]},
     "ct_int4_asym": {"W4A16_ASYM": ["Linear"]},
+    "ct_w8a8": {"W8A8": ["Linear"]},
+    "ct_int_mixed": {"W8A16": [ATTENTION, "re:.*lm_head"], "W4A16": [MLP]},
     "ct_mixed": {"FP8_DYNAMIC": [ATTENTION, "re:.*lm_head"], "NVFP4": [MLP]},  # as Unsloth's
 }
 
@@ -96,7 +98,7 @@ def decompressed(module):
     if values.dtype == torch.uint8:
         values = unpack_fp4_from_uint8(values, len(values), 2 * values.shape[1], dtype=torch.float32)
     elif values.dtype == torch.int32:
-        values = unpack_from_int32(values, 4, state["weight_shape"])
+        values = unpack_from_int32(values, args.num_bits, state["weight_shape"])
         if not args.symmetric:
             zero = unpack_from_int32(state["weight_zero_point"], 4, state["weight_scale"].shape, packed_dim=0)
     scale, overall = state["weight_scale"].float(), state.get("weight_global_scale")
@@ -127,10 +129,10 @@ def qwen_fp8(weight):
     return stored, (values.float() * scale).reshape(weight.shape)
 
 
-def four_bit_grid(weight, groups, symmetric):
+def integer_grid(weight, groups, symmetric, bits=4):
     """Scales and zero points `[rows, groups]` from GPTQ's quantizer, and the weight on that grid."""
     quantizer = part_of("auto_gptq.quantization.quantizer").Quantizer()
-    quantizer.configure(4, perchannel=True, sym=symmetric)
+    quantizer.configure(bits, perchannel=True, sym=symmetric)
     rounded, found = weight.float().clone(), []
     for group in range(weight.shape[1] // GROUP):
         quantizer.find_params(rounded[:, groups == group], weight=True)
@@ -142,7 +144,7 @@ def four_bit_grid(weight, groups, symmetric):
 
 def awq(weight):
     gemm = part_of("awq.modules.linear.gemm")
-    scales, zeros, rounded = four_bit_grid(weight, torch.arange(weight.shape[1]) // GROUP, symmetric=False)
+    scales, zeros, rounded = integer_grid(weight, torch.arange(weight.shape[1]) // GROUP, symmetric=False)
     module = gemm.WQLinear_GEMM.from_linear(as_linear(rounded), 4, GROUP, scales=scales.T, zeros=zeros.T)
     decoded = gemm.dequantize_gemm(module.qweight, module.qzeros, module.scales.float(), 4, GROUP).T
     return dict(module.state_dict()), decoded
@@ -152,10 +154,42 @@ def gptq(weight, act_order=False):
     rows, columns = weight.shape
     order = torch.randperm(columns, generator=torch.Generator().manual_seed(rows))
     groups = ((order if act_order else torch.arange(columns)) // GROUP).int()
-    scales, zeros, rounded = four_bit_grid(weight, groups, symmetric=not act_order)
+    scales, zeros, rounded = integer_grid(weight, groups, symmetric=not act_order)
     module = part_of("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear(4, GROUP, columns, rows, False)
     module.pack(as_linear(rounded), scales, zeros, groups)
     return module.state_dict() | {"scales": module.scales.half()}, module(torch.eye(columns)).T
+
+
+def auto_round(weight, bits, symmetric):
+    """It packs a symmetric export as GPTQ does, and any other with its zero points as they are."""
+    part_of("auto_round.utils.bit_packing")
+    sys.modules["auto_round.utils"].get_packing_device = lambda device: "cpu"
+    layer = part_of(f"auto_round_extension.torch.qlinear_torch{'_zp' if symmetric else ''}").QuantLinear
+    rows, columns = weight.shape
+    scales, zeros, rounded = integer_grid(weight, torch.arange(columns) // GROUP, symmetric, bits)
+    module = layer(bits, GROUP, columns, rows, False)
+    module.device = "cpu"
+    module.pack(as_linear(rounded), scales, zeros)
+    stored = dict(module.state_dict())
+    module.scales = module.scales.float()
+    return stored, module(torch.eye(columns)).T
+
+
+def mixed_auto_round(weights, folder, symmetric):
+    """8 bits for attention, and 4 for the rest."""
+    bits = {name: 16 if not is_projection(name) else 8 if "attn" in name else 4 for name in weights}
+    section = {
+        "quant_method": "auto-round",
+        "bits": 4,
+        "group_size": GROUP,
+        "data_type": "int",
+        "sym": symmetric,
+    }
+    section["packing_format"] = "auto_round:auto_gptq" if symmetric else "auto_round"
+    section["extra_config"] = {name: {"bits": count} for name, count in bits.items() if count != 4}
+    config = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", config | {"quantization_config": section})
+    return {name: auto_round(weights[name], count, symmetric) for name, count in bits.items() if count < 16}
 
 
 def is_projection(name):
@@ -166,6 +200,8 @@ def quantize(kind, weights, folder):
     """By module: its stored tensors, and the weight that they stand for."""
     if kind in PRESETS:
         return compressed_tensors(weights, PRESETS[kind], folder)
+    if kind.startswith("auto_round"):
+        return mixed_auto_round(weights, folder, symmetric=kind == "auto_round")
     skipped = [name for name in weights if not is_projection(name)]
     four_bits = {"bits": 4, "group_size": GROUP}
     if kind == "qwen_fp8":

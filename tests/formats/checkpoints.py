@@ -32,6 +32,10 @@ OTHERS = (
     "dense-text-gptq",
     "dense-text-gptq_act_order",
     "moe-vlm-gptq",
+    "moe-text-ct_w8a8",
+    "dense-text-ct_int_mixed",
+    "dense-vlm-auto_round",
+    "moe-text-auto_round_asym",
 )
 
 

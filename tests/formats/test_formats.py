@@ -6,12 +6,12 @@ import json
 import pytest
 import torch
 
-from tests.converting.helpers import contents, convert, drop, largest_error, logits_of, read, rename
+from tests.convert.helpers import contents, convert, drop, largest_error, logits_of, read, rename
 from tests.fixtures import SHARED, edited, expected, read_tensors, relative_error
 from trtllm_qwen35 import Qwen35Error, load_model, open_checkpoint, smoke
 from trtllm_qwen35.checkpoint import patterns
-from trtllm_qwen35.checkpoint.formats import Format, recognise_any_size
 from trtllm_qwen35.checkpoint.metadata import parse_metadata
+from trtllm_qwen35.formats import INT4, recognise_any_size
 from trtllm_qwen35.weights.codecs import decode, dequantize, encoded, row_runs
 from trtllm_qwen35.weights.reader import Reader
 
@@ -68,28 +68,6 @@ def test_a_linear_is_known_without_its_config_and_decodes_in_runs(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("dense-text-gptq", {"bits": 8}),
-        ("dense-text-gptq", {"checkpoint_format": "gptq_v2"}),
-        ("dense-text-gptq", {"checkpoint_format": "marlin"}),
-        ("dense-vlm-awq", {"version": "GEMV"}),
-        ("dense-vlm-qwen_fp8", {"weight_block_size": [64, 64]}),
-        ("dense-vlm-awq", {"quant_method": "bitsandbytes"}),
-        ("dense-text-ct_int4", {"config_groups": {"0": {"weights": {"num_bits": 8, "strategy": "group"}}}}),
-        (
-            "dense-text-ct_int4",
-            {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}},
-        ),
-    ],
-)
-def test_variants_whose_bytes_mean_something_else_are_refused(tmp_path, name, change):
-    folder = edited(other(name), tmp_path, lambda config: config["quantization_config"].update(change))
-    with pytest.raises(Qwen35Error, match="format-unsupported"):
-        open_checkpoint(folder)
-
-
-@pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
         ("dense-text-gptq", drop(f"{DOWN}.qzeros"), f"tensor-missing.*{DOWN}.qzeros"),
@@ -98,7 +76,7 @@ def test_variants_whose_bytes_mean_something_else_are_refused(tmp_path, name, ch
             drop(f"{DOWN}.weight_global"),
             f"tensor-missing.*{DOWN}.weight_global_scale",
         ),
-        ("dense-text-ct_int4", lambda t: t[f"{DOWN}.weight_packed"].resize_(256, 64), "tensor-misshapen"),
+        ("dense-text-ct_int4", lambda t: t[f"{DOWN}.weight_packed"].resize_(256, 48), "tensor-misshapen"),
         ("dense-text-gptq", lambda t: t[f"{DOWN}.g_idx"].add_(1), "scale-invalid.*g_idx"),
         ("dense-text-gptq", lambda t: t[f"{DOWN}.scales"].div_(0), "scale-invalid"),
         ("dense-text-ct_fp8", lambda t: t.update({f"{DOWN}.qzeros": torch.ones(1)}), "tensor-unexpected"),
@@ -127,7 +105,7 @@ def test_a_pattern_in_a_config_cannot_hang_or_crash_the_reader(tmp_path, monkeyp
     folder = edited(
         other("dense-text-ct_int4"), tmp_path, lambda c: c["quantization_config"].update(ignore=ignore)
     )
-    assert open_checkpoint(folder).tensors.linears[DOWN].format is Format.INT4
+    assert open_checkpoint(folder).tensors.linears[DOWN].format is INT4
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The embedded engine as it runs on Volta and Turing. The tensors are on the CPU; the plan is the GPU's."""
+"""The embedded engine as it runs on Volta. The tensors are on the CPU; the plan is the GPU's."""
 
 import inspect
 import json
@@ -18,12 +18,12 @@ from tests.fixtures import NAMES, expected, made, relative_error
 from trtllm_qwen35 import Qwen35Error, load_model, open_checkpoint
 from trtllm_qwen35.backends.transformers import placement
 from trtllm_qwen35.backends.transformers.model import check_checkpoint, load_on
-from trtllm_qwen35.backends.transformers.packed import PackedLinear
 from trtllm_qwen35.backends.transformers.placement import Devices
-from trtllm_qwen35.checkpoint.formats import Format
-from trtllm_qwen35.planning import fallback
-from trtllm_qwen35.planning.checks import embedded
-from trtllm_qwen35.planning.target import Gpu
+from trtllm_qwen35.checks import embedded
+from trtllm_qwen35.formats import INT4, NVFP4, PLAIN
+from trtllm_qwen35.hosts.gpus import Gpu
+from trtllm_qwen35.layers.decoding import DecodingLinear
+from trtllm_qwen35.planning.embedded import spread
 
 from .checkpoints import OTHERS, other
 
@@ -77,9 +77,9 @@ def test_packed_weights_in_float16(monkeypatch, name):
     assert ((actual - logits).norm(dim=-1) / logits.norm(dim=-1)).median() < 4 * 2**-11
     assert "moe" in name or relative_error(actual, logits) < 4 * 2**-11
 
-    packed = [module for module in model.modules() if isinstance(module, PackedLinear)]
-    assert len(packed) == sum(p.format is not Format.PLAIN for p in open_checkpoint(folder).all_linears())
-    if four_bit := [module for module in packed if module.stored.format in (Format.NVFP4, Format.INT4)]:
+    packed = [module for module in model.modules() if isinstance(module, DecodingLinear)]
+    assert len(packed) == sum(p.format is not PLAIN for p in open_checkpoint(folder).all_linears())
+    if four_bit := [module for module in packed if module.stored.format in (NVFP4, INT4)]:
         held = sum(t.nbytes for module in four_bit for t in (*module.buffers(), *module.parameters()))
         assert held < 0.4 * sum(2 * module.in_features * module.out_features for module in four_bit)
 
@@ -95,7 +95,7 @@ def test_packed_weights_generate_the_oracles_reply():
 def test_weights_are_decoded_once_where_that_fits_and_refused_where_nothing_does():
     checkpoint = open_checkpoint(made("dense-vlm-recipe"))
     plan, _ = check_checkpoint(checkpoint, gpu=Gpu("V100", 70, 16 << 30))
-    assert plan.dtype == "float16" and {unit.format for unit in plan.units} == {Format.PLAIN}
+    assert plan.dtype == "float16" and {unit.runs_as for unit in plan.units} == {PLAIN}
     with pytest.raises(Qwen35Error, match="weights-too-large"):
         check_checkpoint(checkpoint, gpu=Gpu("V100", 70, 1000))
 
@@ -110,7 +110,7 @@ def test_weights_are_decoded_once_where_that_fits_and_refused_where_nothing_does
     ],
 )
 def test_layers_go_to_as_few_devices_as_will_do(free, devices):
-    assert fallback.spread(20, [10] * 8, free) == devices
+    assert spread(20, [10] * 8, free) == devices
 
 
 def test_cuda_means_every_visible_gpu(monkeypatch):
@@ -164,7 +164,7 @@ for sm in (80, 70):
     except SystemExit as stopped:
         print(stopped)
 """
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "TRTLLM_QWEN35_HUMMING": "0"}
     child = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert child.stdout.splitlines() == ["Triton ran", "torch.float16"], child.stderr
 
@@ -175,7 +175,7 @@ def test_where_layers_choose_their_kernels_when_built(monkeypatch):
         pytest.skip("this Transformers chooses with decorators")
     for name in ("FusedRMSNormGated", "chunk_gated_delta_rule", "causal_conv1d_fn"):
         monkeypatch.setattr(modeling, name, lambda *_, **__: pytest.fail("a kernel for Ampere ran"))
-    model = load_on(made("dense-text-fp8"), "auto", Devices((CPU,), gpu=Gpu("T4", 75, 2**30)))
+    model = load_on(made("dense-text-fp8"), "auto", Devices((CPU,), gpu=Gpu("V100", 70, 2**30)))
     assert model(torch.tensor([[1, 2]])).logits.isfinite().all()
 
 
@@ -192,6 +192,6 @@ def test_check_on_a_v100(cli, monkeypatch, built, lacks):
     monkeypatch.setattr(embedded, "torch_architectures", lambda: built)
     result = cli("check", made("dense-vlm-recipe"), "--gpu", "v100")
     assert result.exit_code == 0
-    assert all(word in result.output for word in ("float16", "correct but slow", "LMDeploy", "llama.cpp"))
+    assert all(word in result.output for word in ("float16", "correct but slow", "--backend llama.cpp"))
     assert "bfloat16" not in result.output
     assert ("torch-lacks-gpu" in result.output) == lacks

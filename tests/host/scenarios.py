@@ -1,7 +1,10 @@
 """What tests run inside a host process. The host is imported only there."""
 
 import contextlib
+import inspect
 import os
+import socket
+import threading
 from unittest import mock
 
 import torch
@@ -10,6 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.fixtures import relative_error
 
 SMALL = {"max_batch_size": 4, "max_seq_len": 256, "max_num_tokens": 256}
+HUMMING = "packed for Humming"
+"""Among a model's weight dtypes."""
+NO_HUMMING = {"TRTLLM_QWEN35_HUMMING": "0"}
 
 
 @contextlib.contextmanager
@@ -26,9 +32,62 @@ def loaded(folder, env=None, rig=None, **options):
             engine.llm.shutdown()
 
 
+@contextlib.contextmanager
+def serving(folder, env=None, rig=None, **options):
+    """As `loaded`, but an `LLM` with the host's own serving loop, after its warm-up."""
+    import tensorrt_llm.serve.openai_server  # noqa: F401  as `trtllm-serve` has, when it makes its `LLM`
+    from tensorrt_llm import LLM
+
+    from tests.host.rig import configured
+
+    with (
+        mock.patch.dict(os.environ, env or {}),
+        configured(**rig or {}),
+        LLM(model=str(folder), **{"dtype": "float32", **SMALL, **options}) as llm,
+    ):
+        yield llm
+
+
+@contextlib.contextmanager
+def listening(llm, tool_parser=None):
+    """The URL of the host's OpenAI server for `llm`, on a thread of this process."""
+    import uvicorn
+    from tensorrt_llm.serve.openai_server import OpenAIServer
+
+    settings = {"server_role": None, "metadata_server_cfg": None}
+    if "tool_parser" in inspect.signature(OpenAIServer).parameters:
+        settings["tool_parser"] = tool_parser
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        app = OpenAIServer(llm=llm, model="served", **settings).app
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def submits_requests(llm):
+    """Only the first rank does. On the others, this serves until that one shuts down."""
+    llm._executor.block_subordinates()
+    return llm._executor.rank == 0
+
+
 def start(folder, **options):
     with loaded(folder, **options):
         pass
+
+
+def largest(errors):
+    """NaN if any of them is. The built-in `max` drops a NaN unless it comes first."""
+    return torch.tensor(list(errors), dtype=torch.float64).max().item()
+
+
+def smallest(errors):
+    """NaN if any of them is."""
+    return torch.tensor(list(errors), dtype=torch.float64).min().item()
 
 
 def batch_errors(engine, ids, logits):
@@ -56,7 +115,7 @@ def batch_errors(engine, ids, logits):
         engine.step({3: ids[30:31], 5: ids[:1], 4: ids[9:40]}),
         engine.step({5: ids[1:2], 4: ids[40:41], 3: ids[31:32]}),
     ]
-    errors["mixed"] = max(
+    errors["mixed"] = largest(
         relative_error(joined(steps, request), logits[:length])
         for request, length in ((3, 32), (4, 41), (5, 2))
     )
@@ -102,8 +161,10 @@ def weight_dtypes(engine):
     found = {}
     for name, parameter in engine.model.named_parameters():
         module, _, leaf = name.rpartition(".")
+        module = module.removesuffix(".backend")  # some hosts wrap the experts
+        module, packed, _ = module.partition(".humming.")
         if leaf in ("weight", "w2_weight") and parameter.dim() > 1:
-            found.setdefault(module.split(".", 3)[-1], set()).add(parameter.dtype)
+            found.setdefault(module.split(".", 3)[-1], set()).add(HUMMING if packed else parameter.dtype)
     return {name: dtypes.pop() if len(dtypes) == 1 else dtypes for name, dtypes in found.items()}
 
 

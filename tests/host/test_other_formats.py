@@ -6,11 +6,9 @@ import torch
 from tests.fixtures import edited, expected, read_tensors
 from tests.formats.checkpoints import other
 from tests.host.autodeploy.scenarios import examined
-from tests.host.pytorch.conftest import two_ranks
-from tests.host.scenarios import errors_and_dtypes, errors_of, within
+from tests.host.scenarios import HUMMING, errors_and_dtypes, errors_of, within
 from tests.reference import transformers_logits
 
-__all__ = ["two_ranks"]
 FP8, FP4, FP4_EXPERTS, INT4, PLAIN = torch.float8_e4m3fn, torch.uint8, torch.int64, torch.int8, torch.float32
 ATTENTION = ["linear_attn.in_proj_qkvz", "linear_attn.out_proj", "self_attn.qkv_proj", "self_attn.o_proj"]
 MLP = ["mlp.gate_up_proj", "mlp.down_proj"]
@@ -28,21 +26,21 @@ def slow(*values):
     ("name", "sm", "dtypes"),
     [
         ("moe-vlm-qwen_fp8", 90, kept(FP8, [*ATTENTION, "mlp.experts"])),
-        slow("dense-vlm-qwen_fp8", 120, kept(PLAIN)),
+        slow("dense-vlm-qwen_fp8", 120, kept(HUMMING)),
         ("dense-vlm-ct_nvfp4", 120, kept(FP4)),
         ("moe-text-ct_nvfp4", 120, kept(FP4, ATTENTION) | {"mlp.experts": FP4_EXPERTS}),
-        ("dense-vlm-ct_mixed", 120, kept(FP8, ATTENTION) | kept(FP4, MLP) | {"lm_head": PLAIN}),
+        ("dense-vlm-ct_mixed", 120, kept(FP8, ATTENTION) | kept(FP4, MLP) | {"lm_head": HUMMING}),
         slow("dense-text-ct_fp8", 89, kept(FP8)),
         slow("dense-vlm-ct_fp8_dynamic", 90, kept(FP8)),
         slow("dense-text-ct_fp8_block", 90, kept(FP8)),
-        slow("dense-text-ct_nvfp4a16", 120, kept(PLAIN)),
+        slow("dense-text-ct_nvfp4a16", 120, kept(HUMMING)),
         ("dense-text-ct_int4", 90, kept(INT4)),
         ("dense-vlm-awq", 86, kept(INT4)),
-        slow("dense-vlm-awq", 120, kept(PLAIN)),
+        slow("dense-vlm-awq", 120, kept(HUMMING)),
         slow("dense-text-gptq", 80, kept(INT4)),
         ("dense-text-gptq_act_order", 80, kept(PLAIN)),
-        slow("moe-text-ct_int4_asym", 89, kept(INT4, ATTENTION) | {"mlp.experts": PLAIN}),
-        slow("moe-vlm-gptq", 80, kept(INT4, ATTENTION) | {"mlp.experts": PLAIN}),
+        slow("moe-text-ct_int4_asym", 89, kept(INT4, ATTENTION) | {"mlp.experts": HUMMING}),
+        slow("moe-vlm-gptq", 80, kept(INT4, ATTENTION) | {"mlp.experts": HUMMING}),
     ],
 )
 def test_pytorch_backend(host, name, sm, dtypes):
@@ -86,7 +84,7 @@ def test_two_ranks(two_ranks, name, sm, dtype):
         assert within(errors), errors
         # A rank's one KV head is 64 rows here, which is half an FP8 block.
         assert (
-            found.items() >= (kept(dtype) | ({"self_attn.qkv_proj": PLAIN} if dtype is FP8 else {})).items()
+            found.items() >= (kept(dtype) | ({"self_attn.qkv_proj": HUMMING} if dtype is FP8 else {})).items()
         )
 
 
@@ -95,10 +93,10 @@ def test_two_ranks(two_ranks, name, sm, dtype):
     [
         ("moe-text-ct_nvfp4", {"experts": FP4, "q_proj": FP4}),
         slow("dense-text-ct_fp8", {"up_proj": FP8}),
-        slow("dense-vlm-ct_mixed", {"up_proj": FP4, "q_proj": PLAIN}),
-        slow("dense-vlm-qwen_fp8", {"up_proj": PLAIN}),
-        slow("dense-vlm-awq", {"up_proj": PLAIN}),
-        slow("moe-vlm-gptq", {"experts": PLAIN}),
+        slow("dense-vlm-ct_mixed", {"up_proj": FP4, "q_proj": HUMMING}),
+        slow("dense-vlm-qwen_fp8", {"up_proj": HUMMING}),
+        slow("dense-vlm-awq", {"up_proj": HUMMING}),
+        slow("moe-vlm-gptq", {"experts": HUMMING}),
     ],
 )
 def test_autodeploy(host, name, dtypes):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,18 @@ from unittest import mock
 
 import pytest
 
+from tests.check.support import run_check
 from tests.fixtures import made
+from tests.host import releases
 from tests.host.rig.process import environment
 from tests.host.scenarios import loaded
-from tests.preflight.support import run_check
-from trtllm_qwen35.planning.target import Backend
-from trtllm_qwen35.planning.yaml_options.known import keys_of
-from trtllm_qwen35.preflight.deployment import Request
-from trtllm_qwen35.preflight.recipe import write_recipe
+from tests.host.speculation import references
+from trtllm_qwen35.commands.deployment import ServingRequest
+from trtllm_qwen35.commands.recipe import write_recipe
+from trtllm_qwen35.hosts.capabilities import capabilities_of, probe_host
+from trtllm_qwen35.hosts.options.known import keys_of
+from trtllm_qwen35.hosts.options.values import Backend
+from trtllm_qwen35.hosts.releases import Release
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 
@@ -24,13 +29,11 @@ CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 def _held(folder, **options):
     with loaded(folder, dtype="auto", **options) as engine:
         factors = [buffer for name, buffer in engine.model.named_buffers() if name.endswith("output_factors")]
-        # The host adds a few float32 scalars to each quantized linear and expert.
-        scalars = ("input_scale", "alpha", "kv_scales", "_dequant", "_quant")
+        # The host and Humming add a few scalars to each quantized linear and expert, and Humming its locks.
+        scalars = ("input_scale", "alpha", "kv_scales", "_dequant", "_quant", "weight_scale_2", "locks")
         tensors = [p for name, p in engine.model.named_parameters() if p.dim() and not name.endswith(scalars)]
-        cache = engine.cache
-        return sum(t.nbytes for t in tensors + factors), (
-            cache.conv_states.nbytes + cache.ssm_states.nbytes
-        ) // 4
+        by_address = {t.data_ptr(): t.nbytes for t in tensors + factors}  # tied weights count once
+        return sum(by_address.values()), sum(t.nbytes for t in engine.states()) // 4
 
 
 @pytest.mark.parametrize(
@@ -58,7 +61,7 @@ class _Accepted(Exception):
     pass
 
 
-def _arguments(folder, file, backend):
+def _arguments(folder, file, backend, hub_cache):
     """What the real command line and argument classes make of a file, just before a worker would start."""
     from tensorrt_llm.commands.serve import serve
     from tensorrt_llm.executor import GenerationExecutor
@@ -72,6 +75,7 @@ def _arguments(folder, file, backend):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(GenerationExecutor, "create", stop))
+        stack.enter_context(mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(hub_cache)))
         if "tensor_parallel_size: 4" in file.read_text():  # more ranks than the small model has heads
             stack.enter_context(mock.patch("tensorrt_llm.commands.serve.PyTorchLLM", arguments_only))
         accepted = stack.enter_context(pytest.raises(_Accepted))
@@ -81,26 +85,36 @@ def _arguments(folder, file, backend):
     return accepted.value.args
 
 
-def _assert_accepted(host, folder, file, backend):
+def _assert_accepted(host, folder, file, backend, hub_cache):
     import yaml
 
     options = yaml.safe_load(file.read_text())
-    assert host.call(_arguments, folder, file, backend) == (options["max_batch_size"], options["max_seq_len"])
+    assert host.call(_arguments, folder, file, backend, hub_cache) == (
+        options["max_batch_size"],
+        options["max_seq_len"],
+    )
 
 
 @pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
-def test_shipped_configs_are_accepted(host, file):
-    _assert_accepted(
-        host, made("dense-vlm-nvfp4-mlp"), file, "_autodeploy" if "autodeploy" in file.name else "pytorch"
-    )
+def test_shipped_configs_are_accepted(host, file, tmp_path):
+    repository, commit = tmp_path / "models--OWNER--DRAFT", "0" * 40
+    shutil.copytree(references.eagle3_draft()[1], repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    backend = "_autodeploy" if "autodeploy" in file.name else "pytorch"
+    _assert_accepted(host, made("dense-vlm-nvfp4-mlp"), file, backend, hub_cache=tmp_path)
 
 
 @pytest.mark.parametrize("backend", ["pytorch", "_autodeploy"])
 @pytest.mark.parametrize("trtllm", ["1.2.0rc1", "1.2.1", "1.3.0rc6"])
 def test_recipes_for_classic_hosts_are_accepted(host, tmp_path, trtllm, backend):
     folder = made("moe-text-nvfp4")
-    (tmp_path / "opts.yaml").write_text(write_recipe(Request(folder, backend, "rtx5090", trtllm)))
-    _assert_accepted(host, folder, tmp_path / "opts.yaml", backend)
+    (tmp_path / "opts.yaml").write_text(write_recipe(ServingRequest(folder, backend, "rtx5090", trtllm)))
+    _assert_accepted(host, folder, tmp_path / "opts.yaml", backend, hub_cache=tmp_path)
+
+
+def test_probing_a_tree_gives_its_row_of_the_release_table(host, tree):
+    assert host.call(probe_host) == capabilities_of(Release.parse(tree.name))
 
 
 def _fields():
@@ -126,7 +140,7 @@ def test_every_key_of_the_host_is_known(host):
 def test_check_without_a_checkpoint_reports_the_adapters_in_force(tree, tmp_path):
     # The rig goes in only where the host will be imported: in check's child.
     start = (
-        "import sys\nif 'trtllm_qwen35.preflight.environment' in sys.orig_argv:\n    "
+        "import sys\nif 'trtllm_qwen35.commands.check.environment' in sys.orig_argv:\n    "
         f"from tests.host import rig; rig.install({str(tree)!r})"
     )
     (tmp_path / "sitecustomize.py").write_text(start)
@@ -135,4 +149,5 @@ def test_check_without_a_checkpoint_reports_the_adapters_in_force(tree, tmp_path
     report = json.loads(subprocess.run(command, env=variables, capture_output=True, text=True).stdout)
     assert report["ok"] and report["trtllm"] == tree.name, report
     states = {row["name"]: row["state"] for row in report["adapters"]}
-    assert states["model types"] == "adapted" and states["AutoModelForVision2Seq"] == "not needed"
+    assert states["model types"] == ("adapted" if releases.has_own_qwen3_next_config(tree) else "not needed")
+    assert states["AutoModelForVision2Seq"] == "not needed"

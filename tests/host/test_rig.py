@@ -11,20 +11,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.host import rig
 from tests.host.other_models import make_llama, make_qwen3_next, reference_logits
+from tests.host.releases import quantizes_gated_attention, unaided_transformers
 from tests.host.rig import formats
 from tests.host.rig.engine import Engine
 from tests.host.rig.process import HostProcess, RemoteError, Server
 
-# The host imports unaided under this version only, and these tests are of the rig alone.
-UNAIDED = {"transformers": "4.56.0", "env": {"TRTLLM_QWEN35": "0"}}
 TOKENS = list(range(5, 45))  # more than one block of the KV cache
 EXACT = 1e-5
 FP8 = torch.float8_e4m3fn
 
 
+def unaided(tree):
+    """These tests are of the rig alone."""
+    return {"transformers": unaided_transformers(tree), "env": {"TRTLLM_QWEN35": "0"}}
+
+
 @pytest.fixture(scope="module")
 def host(tree):
-    with HostProcess(tree, **UNAIDED) as process:
+    with HostProcess(tree, **unaided(tree)) as process:
         yield process
 
 
@@ -224,7 +228,11 @@ def test_fp8_cache_and_quantized_attention_output(host, llama, tmp_path, algorit
 
 
 @pytest.mark.parametrize(("sm", "message"), [(120, "Promotion for Float8"), (100, "Fp4QuantizedTensor")])
-def test_host_fault_shows_output_gate_meets_quantized_attention(host, qwen3_next, tmp_path, sm, message):
+def test_host_fault_shows_output_gate_meets_quantized_attention(
+    host, tree, qwen3_next, tmp_path, sm, message
+):
+    if not quantizes_gated_attention(tree):
+        pytest.skip("this release has mended the fault")
     folder, _ = quantize(qwen3_next, tmp_path, "NVFP4")
     with pytest.raises(RemoteError, match=message):
         host.call(prefill_and_decode, folder, "TRTLLM", "fp8", sm=sm)
@@ -308,10 +316,11 @@ def greedy_by_transformers(folder, prompt, count):
 
 
 def generate(folder, *requests):
-    from tensorrt_llm import SamplingParams
+    from tensorrt_llm import LLM, SamplingParams
 
-    llm = load(folder, max_num_tokens=32, enable_chunked_prefill=True).llm
-    outputs = [llm.generate(TOKENS, SamplingParams(**params)).outputs[0] for params in requests]
+    options = {"max_batch_size": 4, "max_num_tokens": 32, "enable_chunked_prefill": True}
+    with LLM(str(folder), kv_cache_config={"enable_block_reuse": False}, **options) as llm:
+        outputs = [llm.generate(TOKENS, SamplingParams(**params)).outputs[0] for params in requests]
     return [(output.token_ids, output.finish_reason) for output in outputs]
 
 
@@ -338,7 +347,7 @@ def test_trtllm_serve_answers_as_transformers_does(tree, llama):
     expected = tokenizer.decode(greedy_by_transformers(llama, tokenizer.encode(prompt), 5))
     common = {"model": "any", "max_tokens": 5, "temperature": 0}
 
-    with Server(tree, llama, **UNAIDED) as server:
+    with Server(tree, llama, **unaided(tree)) as server:
         completion = post(f"{server.url}/v1/completions", prompt=prompt, **common)
         chat = post(f"{server.url}/v1/chat/completions", messages=messages, **common)
         stream = post(f"{server.url}/v1/chat/completions", messages=messages, stream=True, **common)

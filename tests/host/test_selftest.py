@@ -8,18 +8,19 @@ import sys
 
 import pytest
 
+from tests.host import releases
 from tests.host.rig.process import environment
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 
 
 @pytest.mark.slow
-def test_both_backends_pass(tree, tmp_path):
+def test_both_backends_and_mtp_pass(tree, tmp_path):
     shim, rig = tmp_path / "trtllm-serve", shlex.join([sys.executable, "-m", "tests.host.rig", str(tree)])
     shim.write_text(f'#!/bin/sh\nexec {rig} "$@"\n')
     shim.chmod(0o755)
     # The only other process that imports the host is the one that lists the adapters.
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'trtllm_qwen35.preflight.environment' in sys.orig_argv:\n    "
+        "import sys\nif 'trtllm_qwen35.commands.check.environment' in sys.orig_argv:\n    "
         f"from tests.host import rig; rig.install({str(tree)!r})"
     )
     paths = {"PYTHONPATH": f"{tmp_path}:{tree}", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
@@ -31,8 +32,9 @@ def test_both_backends_pass(tree, tmp_path):
         " ".join(done.stdout.split()),
         len(json.loads((EXAMPLE_MODEL / "answers.json").read_text())),
     )
-    for backend in ("pytorch", "_autodeploy"):
-        assert f"{backend} backend {count} of {count} answers right smoke passed" in report
-    assert report.count("long prompt:") == 2 and "long-prompt-refused" not in report
-    for fact in (f"TensorRT-LLM {tree.name}", "model types: adapted", "active in a child", "selftest passed"):
+    for run in ("pytorch backend", "pytorch with MTP", "_autodeploy backend"):
+        assert f"{run} {count} of {count} answers right smoke passed" in report
+    assert report.count("long prompt:") == 3 and "long-prompt-refused" not in report
+    for fact in (f"TensorRT-LLM {tree.name}", "active in a child", "selftest passed"):
         assert fact in report
+    assert ("model types: adapted" in report) == releases.has_own_qwen3_next_config(tree)

@@ -1,8 +1,5 @@
 """`smoke --url` against the host's own OpenAI server, in BF16 and with activations really rounded."""
 
-import contextlib
-import socket
-import threading
 from unittest import mock
 
 import pytest
@@ -10,41 +7,22 @@ import pytest
 import trtllm_qwen35
 from tests.fixtures import edited, made
 from tests.host.conftest import Server
-from tests.host.scenarios import loaded
-from tests.proving import faults
-from tests.proving.fake_server import codes, errors
+from tests.host.scenarios import listening, serving
+from tests.smoke import faults
+from tests.smoke.fake_server import codes, errors
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
-from trtllm_qwen35.compat.tokenizer import load_tokenizer
+from trtllm_qwen35.hosts.adapters.tokenizer import load_tokenizer
 
 CHUNK = 256
 SIZES = {"max_seq_len": 2048, "max_num_tokens": CHUNK, "max_batch_size": 8, "enable_chunked_prefill": True}
 SHORT = {"long_prompt": 0, "parsers": False}
 
 
-@contextlib.contextmanager
-def _listening(folder, options):
-    import uvicorn
-    from tensorrt_llm.serve.openai_server import OpenAIServer
-
-    options = {"dtype": "auto", "attn_backend": "TRTLLM", **SIZES, **options}
-    with (
-        loaded(folder, rig={"round_activations": True}, **options) as engine,
-        socket.create_server(("127.0.0.1", 0)) as listener,
-    ):
-        app = OpenAIServer(llm=engine.llm, model="served", server_role=None, metadata_server_cfg=None).app
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
 def _smoke(served, folder, options=None, **asked):
     """In the host's process, which spares each test a start, and has `smoke` run beside the host."""
-    with _listening(served, options or {}) as url:
+    options = {"dtype": "auto", "attn_backend": "TRTLLM", **SIZES, **(options or {})}
+    rig = {"round_activations": True} | options.pop("rig", {})
+    with serving(served, rig=rig, **options) as llm, listening(llm) as url:
         report = trtllm_qwen35.smoke(folder, url=url, timeout=600, **{"max_tokens": 16, **asked})
     print(report)
     return report
@@ -64,10 +42,12 @@ def test_the_host_passes(host):
     assert "text-only" not in codes(report)
 
 
+@pytest.mark.slow
 def test_state_lost_between_chunks_fails(host):
     assert errors(host.call(_smoke_losing_state, EXAMPLE_MODEL, EXAMPLE_MODEL)) == ["long-prompt-differs"]
 
 
+@pytest.mark.slow
 def test_a_wrong_parser_fails(host):
     report = host.call(
         _smoke, EXAMPLE_MODEL, EXAMPLE_MODEL, {"reasoning_parser": "deepseek-r1"}, long_prompt=0
@@ -82,6 +62,7 @@ def another_fine_tune(tensors):
     table[pair] = table[pair[::-1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
@@ -97,9 +78,12 @@ def test_other_weights_and_wrong_arithmetic_fail(host, tmp_path, name, fault):
     assert errors(report)[0] == "server-disagrees"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dense-text-fp8", pytest.param("moe-text-nvfp4", marks=pytest.mark.slow)])
 def test_random_models_pass_with_an_fp8_kv_cache(host, name):
-    report = host.call(_smoke, made(name), made(name), {"kv_cache_config": {"dtype": "fp8"}}, **SHORT)
+    options = {"kv_cache_config": {"dtype": "fp8"}, "rig": {"sm": 100}}  # which has it with chunked prefill
+    report = host.call(_smoke, made(name), made(name), options, **SHORT)
+    assert "the KV cache is FP8" in host.output
     assert report.ok and report.agreements[0].top1 < 1
 
 
@@ -108,3 +92,12 @@ def test_trtllm_serve_with_no_options_passes(tree):
     with Server(tree, EXAMPLE_MODEL, env={"HOST_RIG_ROUND_ACTIVATIONS": "1"}, timeout=900) as server:
         report = trtllm_qwen35.smoke(EXAMPLE_MODEL, url=server.url, timeout=600)
     assert report.ok and len(report.agreements) == 3, str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense-vlm-recipe", "moe-vlm-recipe"])
+def test_trtllm_serve_keeps_nvidias_recipe_packed_on_ampere(tree, name):
+    with Server(tree, made(name), env={"HOST_RIG_SM": "86"}, timeout=900, step_tokens=None) as server:
+        report = trtllm_qwen35.smoke(made(name), url=server.url, timeout=600)
+        assert "checking Humming's kernels" in server.log and "dequantized" not in server.log
+    assert report.ok and report.agreements, str(report)

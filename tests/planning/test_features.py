@@ -5,18 +5,22 @@ import torch
 
 from tests.fixtures import edited, made
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.planning.checks.parallel import parallelism
-from trtllm_qwen35.planning.checks.speculation import native_speculation, speculation
-from trtllm_qwen35.planning.checks.vision import vision
+from trtllm_qwen35.checks.parallel import sizes
+from trtllm_qwen35.checks.speculation import native_drafting, saving_states
+from trtllm_qwen35.checks.vision import vision
+from trtllm_qwen35.hosts.capabilities import capabilities_of
+from trtllm_qwen35.hosts.options.values import Backend, Options
+from trtllm_qwen35.hosts.releases import Release
 from trtllm_qwen35.planning.plan import make_plan
-from trtllm_qwen35.planning.releases import Release
-from trtllm_qwen35.planning.target import Backend, Options, Switches, Target
+from trtllm_qwen35.planning.target import Switches, Target
 
 VLM, TEXT = "moe-vlm-bf16", "dense-text-fp8"
 
 
 def found(check, folder, backend=Backend.PYTORCH, **options):
-    target = Target(backend, None, Options(**options), Switches(vision=True), Release.parse("1.4.0"))
+    target = Target(
+        backend, None, Options(**options), Switches(vision=True), capabilities_of(Release.parse("1.4.0"))
+    )
     return "\n".join(map(str, check(make_plan(open_checkpoint(folder), target))))
 
 
@@ -29,26 +33,22 @@ def found(check, folder, backend=Backend.PYTORCH, **options):
     ],
 )
 def test_parallel_sizes_that_do_not_fit(options, words):
-    assert words in found(parallelism, made(VLM), **options)
-    assert not found(parallelism, made(VLM), tp_size=2, ep_size=2, pp_size=4)
-
-
-@pytest.mark.parametrize("kind", ["Eagle", "MTP", "NGram", "Draft_Target", "AUTO"])
-def test_eagle3_and_other_drafts_are_refused_on_a_classic_host_with_one_that_works(kind):
-    assert "MTP on TensorRT-LLM 1.3.0rc16" in found(speculation, made(VLM), speculation=kind)
+    assert words in found(sizes, made(VLM), **options)
+    assert not found(sizes, made(VLM), tp_size=2, ep_size=2, pp_size=4)
 
 
 def test_eagle3_states_are_saved_by_the_pytorch_backend_only():
-    assert not found(speculation, made(VLM), speculation="SaveState", captured_layers=(0, 3))
-    assert "no layer 4" in found(speculation, made(VLM), speculation="SaveState", captured_layers=(0, 4))
-    assert "capture-unsupported" in found(speculation, made(VLM), Backend.AUTODEPLOY, speculation="SaveState")
+    assert not found(saving_states, made(VLM), speculation="SaveState", captured_layers=(0, 3))
+    assert "no layer 4" in found(saving_states, made(VLM), speculation="SaveState", captured_layers=(0, 4))
+    assert "capture-unsupported" in found(
+        saving_states, made(VLM), Backend.AUTODEPLOY, speculation="SaveState"
+    )
 
 
-def test_eagle3_is_refused_on_a_native_host_and_mtp_needs_its_tensors():
-    assert not found(native_speculation, made(VLM), speculation="MTP")
-    assert "error[mtp-missing]" in found(native_speculation, made(TEXT), speculation="MTP")
-    eagle = found(native_speculation, made(VLM), speculation="Eagle3")
-    assert "error[speculation-unsupported]" in eagle and "FORCE" not in eagle
+def test_on_a_native_host_mtp_needs_its_tensors_and_a_draft_is_not_read():
+    assert not found(native_drafting, made(VLM), speculation="MTP")
+    assert "error[mtp-missing]" in found(native_drafting, made(TEXT), speculation="MTP")
+    assert "note[not-checked]" in found(native_drafting, made(VLM), speculation="Eagle3")
 
 
 def test_images_switched_on_where_they_cannot_work():

@@ -10,18 +10,21 @@ import pytest
 import torch
 
 from tests.cli.conftest import cli
-from tests.converting.helpers import contents, convert, drop, largest_error, logits_of, read, rename
+from tests.convert.helpers import contents, convert, drop, largest_error, logits_of, read, rename
 from tests.fixtures import NAMES, SHARED_NAMES, edited, expected, made, read_tensors, relative_error, shared
 from tests.formats.checkpoints import OTHERS, other
 from trtllm_qwen35 import Qwen35Error, open_checkpoint
 from trtllm_qwen35.backends.native import register_native
-from trtllm_qwen35.planning.checks.native import acceptance
-from trtllm_qwen35.planning.gpus import parse_gpu
+from trtllm_qwen35.checks.native import acceptance
+from trtllm_qwen35.hosts.capabilities import capabilities_of
+from trtllm_qwen35.hosts.gpus import parse_gpu
+from trtllm_qwen35.hosts.options.values import Backend, Options
+from trtllm_qwen35.hosts.releases import Release
 from trtllm_qwen35.planning.plan import make_plan
-from trtllm_qwen35.planning.releases import Release
-from trtllm_qwen35.planning.target import Backend, Options, Target
+from trtllm_qwen35.planning.target import Target
 
 __all__ = ["cli"]
+DTYPE_DOUBT = "may reject or misread this checkpoint: it reads the dtype only beside"
 
 
 def find(name):
@@ -30,14 +33,16 @@ def find(name):
 
 def findings(folder, candidate, gpu=None, **options):
     release = Release.parse(f"1.3.0rc{candidate}")
-    target = Target(Backend.PYTORCH, gpu and parse_gpu(gpu), Options(**options), release=release)
+    target = Target(
+        Backend.PYTORCH, gpu and parse_gpu(gpu), Options(**options), host=capabilities_of(release)
+    )
     return list(acceptance(make_plan(open_checkpoint(folder), target)))
 
 
 @pytest.mark.parametrize(
     ("name", "candidate", "cause"),
     [
-        ("dense-vlm-bf16", 15, None),
+        ("dense-vlm-bf16", 15, DTYPE_DOUBT),
         ("dense-vlm-bf16", 14, "saved by Transformers 5"),
         ("dense-vlm-bf16", 13, "does not load dense models"),
         ("dense-vlm-nvfp4-mlp", 15, None),
@@ -52,9 +57,9 @@ def findings(folder, candidate, gpu=None, **options):
         ("dense-vlm-nvfp4-mlp-wo", 29, "groups of 16"),
         ("dense-text-fp8-block", 18, "ModelOpt's block scales"),
         ("dense-text-fp8-block", 19, None),
-        ("moe-vlm-qwen_fp8", 19, None),
+        ("moe-vlm-qwen_fp8", 19, DTYPE_DOUBT),
         ("dense-vlm-ct_fp8_dynamic", 25, None),
-        ("dense-vlm-ct_mixed", 25, "compressed-tensors before"),
+        ("dense-vlm-ct_mixed", 25, "NVFP4 in a mixed-precision checkpoint before 1.3.0rc26"),
         ("dense-vlm-awq", 29, "as INT4"),
     ],
 )
@@ -128,7 +133,7 @@ def test_the_command_in_the_fix_makes_a_checkpoint_that_is_taken(
 
 
 def test_options_decide_what_the_host_needs(tmp_path):
-    blind = edited(made("dense-vlm-bf16"), tmp_path / "blind", tensors=drop("visual."))
+    blind = edited(made("dense-vlm-nvfp4-mlp"), tmp_path / "blind", tensors=drop("visual."))
     assert findings(blind, 22, native_vision=False) == findings(blind, 20) == []
     globbed = edited(made("dense-vlm-nvfp4-mlp"), tmp_path / "glob", quant=exclude(*PROJECTIONS, "mtp*"))
     assert findings(globbed, 22) == [] and "MTP" in findings(globbed, 22, speculation="MTP")[0].message
@@ -203,9 +208,13 @@ def native_llm(tmp_path, monkeypatch):
         def __init__(self, model, **kwargs):
             self.arguments = model, kwargs
 
+        def _prepare_sampling_params(self, sampling_params=None):
+            return sampling_params
+
     (tmp_path / "host/_torch/models").mkdir(parents=True)
     (tmp_path / "host/_torch/models/modeling_qwen3_5.py").touch()
-    host = types.SimpleNamespace(__path__=[str(tmp_path / "host")], __version__="1.3.0rc22")
+    (tmp_path / "host/version.py").write_text('__version__ = "1.3.0rc22"')
+    host = types.SimpleNamespace(__path__=[str(tmp_path / "host")])
     monkeypatch.setitem(sys.modules, "tensorrt_llm", host)
     monkeypatch.setitem(sys.modules, "tensorrt_llm.llmapi.llm", types.SimpleNamespace(BaseLLM=BaseLLM))
     register_native()
@@ -237,3 +246,22 @@ def test_yarn_that_a_native_host_drops_is_reported(cli, native_llm, caplog, tmp_
     assert "yarn-ignored" not in classic.output
     native_llm(folder)
     assert ("yarn-ignored" in caplog.text) is warned
+
+
+def test_a_native_host_is_stopped_from_chunking_into_an_fp8_cache(native_llm, monkeypatch):
+    monkeypatch.setattr("trtllm_qwen35.backends.front_end.current_gpu", lambda: parse_gpu("rtx5090"))
+    folder = made("dense-vlm-recipe")
+    assert native_llm(folder).arguments == (folder, {})
+    with pytest.raises(Qwen35Error, match="kv-cache-unsupported"):
+        native_llm(folder, enable_chunked_prefill=True)
+    monkeypatch.setenv("TRTLLM_QWEN35_FORCE", "1")
+    assert native_llm(folder, enable_chunked_prefill=True).arguments[1] == {"enable_chunked_prefill": True}
+
+
+def test_a_native_hosts_short_logit_bias_is_padded(native_llm, tmp_path):
+    def width(folder):
+        params = types.SimpleNamespace(embedding_bias=torch.ones(100))
+        return len(native_llm(folder)._prepare_sampling_params(params).embedding_bias)
+
+    folder = made("dense-vlm-recipe")
+    assert (width(folder), width(tmp_path)) == (open_checkpoint(folder).config.vocab_size, 100)

@@ -2,11 +2,14 @@ import pytest
 
 from tests.fixtures import edited, made, shared
 from trtllm_qwen35 import Qwen35Error, open_checkpoint
-from trtllm_qwen35.checkpoint.formats import Format
+from trtllm_qwen35.checks import check_plan
 from trtllm_qwen35.findings import Severity
-from trtllm_qwen35.planning.checks import check_plan
+from trtllm_qwen35.formats import PLAIN
+from trtllm_qwen35.hosts.gpus import Gpu
+from trtllm_qwen35.hosts.options.values import Backend, Options
+from trtllm_qwen35.planning.kernel import Provider
 from trtllm_qwen35.planning.plan import make_plan
-from trtllm_qwen35.planning.target import Backend, Gpu, Options, Switches, Target
+from trtllm_qwen35.planning.target import Switches, Target
 
 
 def plan_of(folder, sm=120, **options):
@@ -26,17 +29,37 @@ def errors_of(plan):
 @pytest.mark.parametrize(
     "name", ["dense-vlm-fp8-mo042", "dense-vlm-nvfp4-mo042", "dense-vlm-fp8-block-mo042"]
 )
-def test_only_the_tiny_projection_is_dequantized(name):
+def test_the_host_has_a_kernel_for_all_but_the_tiny_projection(name):
     plan = plan_of(shared(name), sm=100)
-    assert {unit.name.rpartition(".")[2] for unit in plan.units if unit.why_dequantized} == {"in_proj_ba"}
+    assert {unit.name.rpartition(".")[2] for unit in plan.units_of(Provider.HUMMING)} == {"in_proj_ba"}
 
 
 def test_kernel_limits_apply_to_each_ranks_share():
     # The shared expert is 192 wide: a quarter of that is no multiple of 32.
-    formats = [
-        unit_of(plan_of(made("moe-text-nvfp4"), tp_size=n), "shared_expert.down_proj").format for n in (2, 4)
+    providers = [
+        unit_of(plan_of(made("moe-text-nvfp4"), tp_size=n), "shared_expert.down_proj").kernel.provider
+        for n in (2, 4)
     ]
-    assert formats == [Format.NVFP4, Format.PLAIN]
+    assert providers == [Provider.HOST, Provider.HUMMING]
+
+
+@pytest.mark.parametrize(
+    ("sm", "switches", "mlp", "head"),
+    [
+        (120, {}, "Humming NVFP4", "Humming NVFP4"),
+        (120, {"W4A4": "1"}, "host NVFP4", "Humming NVFP4"),
+        (90, {"W4A4": "1"}, "Humming NVFP4", "Humming NVFP4"),
+        (120, {"W4A4": "1", "HUMMING": "0"}, "host NVFP4", "dequantized"),
+        (120, {"HUMMING": "0"}, "dequantized", "dequantized"),
+    ],
+)
+def test_the_hosts_kernel_comes_first_then_humming_then_dequantizing(monkeypatch, sm, switches, mlp, head):
+    for name, value in switches.items():
+        monkeypatch.setenv(f"TRTLLM_QWEN35_{name}", value)
+    plan = plan_of(made("dense-vlm-recipe"), sm)
+    units = [unit_of(plan, name) for name in ("gate_up_proj", "lm_head", "qkv_proj")]
+    assert [unit.kernel.describe(unit) for unit in units] == [mlp, head, "host FP8"]
+    assert ("w4a4" in [finding.code for finding in check_plan(plan)]) == (mlp == "host NVFP4")
 
 
 def test_an_fp8_mlp_needs_no_work_for_its_two_scales():
@@ -55,7 +78,7 @@ def test_parts_in_different_formats_are_dequantized_together(tmp_path):
         tensors[f"{stem}.weight"] = tensors[f"{stem}.weight"].bfloat16() * tensors.pop(f"{stem}.weight_scale")
 
     unit = unit_of(plan_of(edited(made("dense-text-fp8"), tmp_path, tensors=unquantize_k)), "qkv_proj")
-    assert unit.format is Format.PLAIN and "different formats" in unit.why_dequantized
+    assert unit.runs_as is PLAIN and "different formats" in unit.why_dequantized
 
 
 def test_awq_from_a_later_modelopt_is_only_doubted(tmp_path):
@@ -67,7 +90,10 @@ def test_awq_from_a_later_modelopt_is_only_doubted(tmp_path):
 
 
 def test_parallel_sizes_that_work_are_listed():
-    assert errors_of(plan_of(made("dense-text-fp8"), tp_size=3))["parallel-size"].fix == "use one of 1, 2"
+    assert (
+        errors_of(plan_of(made("dense-text-fp8"), tp_size=3))["parallel-size"].fix
+        == "tensor_parallel_size: 2; or tensor_parallel_size: 1"
+    )
 
 
 def test_a_layer_pattern_that_the_hosts_cache_would_misread(tmp_path):

@@ -26,7 +26,7 @@ def test_nvfp4_look_up_for_other_devices_gives_the_same_values(monkeypatch):
     packed = torch.randint(256, (300, 1024), dtype=torch.uint8)
     scale = torch.randint(127, (300, 128), dtype=torch.uint8).view(torch.float8_e4m3fn)
     on_cpu = dequantize_nvfp4(packed, scale, 0.01)
-    monkeypatch.setattr(codecs, "_look_up_on_cpu", codecs._look_up)
+    monkeypatch.setattr(codecs.nvfp4, "_look_up_on_cpu", codecs.nvfp4._look_up)
     assert torch.equal(dequantize_nvfp4(packed, scale, 0.01), on_cpu)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..checkpoint.vision_config import Scaling, TowerConfig, VisionConfig
 from ..findings import Qwen35Error, refusal
-from ..planning.vision import Scaling, TowerConfig, VisionConfig
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 _PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
@@ -24,7 +24,7 @@ _LARGEST_ASPECT_RATIO = 200
 
 
 @dataclass(frozen=True)
-class Prompt:
+class MediaPrompt:
     token_ids: list[int]
     positions: torch.Tensor
     """[3, tokens]: time, height and width."""
@@ -144,7 +144,7 @@ def _in_order(pieces: list[str], media: Mapping[str, Any]) -> dict[str, Iterator
 
 def prepare_prompt(
     text: str, media: Mapping[str, Any], config: VisionConfig, encode: Callable[[str], list[int]]
-) -> Prompt:
+) -> MediaPrompt:
     """`media` has lists under `image` and `video`, not both empty, and `text` a placeholder for each item."""
     pieces, merge = _ANY_PLACEHOLDER.split(text), config.tower.spatial_merge_size
     queues, items, frames = _in_order(pieces, media), [], []
@@ -161,7 +161,7 @@ def prepare_prompt(
     if len(rows) != (needed := sum(map(math.prod, frames))):
         fix = f"remove stray {_PADS['image']} from the text, don't truncate it, and use the model's tokenizer"
         raise _invalid(f"the prompt has {len(rows)} image tokens where its images need {needed}", fix)
-    return Prompt(
+    return MediaPrompt(
         token_ids,
         _positions(len(token_ids), rows, frames),
         rows,

@@ -1,63 +1,68 @@
-"""On a host with its own Qwen3.5 we change nothing, and say when it would not load a checkpoint."""
+"""On a host with its own Qwen3.5 we leave the model alone, and say when it would not load a checkpoint."""
 
 import importlib
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from ..checkpoint import open_checkpoint
+from ..checkpoint import read_checkpoint
 from ..checkpoint.config import qwen3_5_folder
-from ..compat.host import HOST, is_native, missing_symbols
-from ..compat.patching import wrap
-from ..findings import Finding, Qwen35Error, log, logger
-from ..planning.checks import weights
-from ..planning.checks.native import acceptance, yarn
-from ..planning.plan import make_plan
-from ..planning.releases import Feature, Release
-from ..planning.target import Backend, Options, Target
-from .host_options import current_gpu, speculation_name
+from ..checks import check_plan, kv_cache
+from ..findings import Qwen35Error, Severity, log, logger, stop_on_errors
+from ..hosts.options.arguments import Arguments
+from ..hosts.options.values import Backend
+from ..hosts.patching import wrap
+from ..hosts.source import HOST, is_native, missing_symbols
+from .front_end import plan_here
+from .llm_api import pad_bias
 
 
-def _findings(folder: Path, arguments: dict[str, Any]) -> Iterator[Finding]:
-    # A build between two releases has the model before it has the number.
-    release = max(Release.parse(sys.modules[HOST].__version__), Release.parse(Feature.QWEN3_5.since))
-    options = Options(
-        speculation=speculation_name(arguments.get("speculative_config")),
-        native_vision=not arguments.get("disable_mm_encoder"),
-    )
-    plan = make_plan(
-        open_checkpoint(folder), Target(Backend.PYTORCH, current_gpu(), options, release=release)
-    )
-    yield from weights.awq(plan)
-    yield from acceptance(plan)
-    yield from yarn(plan)
+def _advise(llm: Any, model: object, arguments: dict[str, Any]) -> bool:
+    """Whether the checkpoint is here to be looked at.
 
-
-def _advise(model: object, arguments: dict[str, Any]) -> bool:
-    """Whether the checkpoint is here to be looked at. Advice must never be what stops the host."""
+    A host may know more than we do, so findings are only logged. The exception is a KV cache that
+    its attention can't read, with which it would start and answer wrongly.
+    """
     try:
-        if (folder := qwen3_5_folder(model)) is None:
+        if (folder := qwen3_5_folder(model, arguments.get("revision"))) is None:
             return False
-        log(replace(finding, forceable=False) for finding in _findings(folder, arguments))
+        checkpoint = read_checkpoint(folder, arguments.get("model_kwargs"))
+        llm._qwen35_vocab_size = checkpoint.config.vocab_size
+        plan, _ = plan_here(checkpoint, Backend.PYTORCH, Arguments(arguments))
+        refusals, findings = list(kv_cache.missing_kernel(plan)), check_plan(plan)
     except Qwen35Error as refused:
         log(refused.findings)
+        return True
     except Exception:
         logger.debug("could not check %s", model, exc_info=True)
+        return True
+    stop_on_errors(refusals, force=plan.target.switches.force)
+    log(replace(finding, forceable=False) for finding in findings if finding.severity is not Severity.NOTE)
     return True
 
 
 def _build_with_advice(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
     model = args[0] if args else kwargs.get("model")
-    done = kwargs.get("backend") not in (None, "pytorch") or _advise(model, kwargs)
+    done = kwargs.get("backend") not in (None, "pytorch") or _advise(llm, model, kwargs)
     try:
         return original(llm, *args, **kwargs)
     finally:
         if not done:  # a Hub id, which the host has downloaded by now
-            _advise(model, kwargs)
+            _advise(llm, model, kwargs)
+
+
+def _with_whole_bias(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+    """Early native hosts end on a short `logit_bias` as classic ones do. Later ones pass a whole one."""
+    params = original(llm, *args, **kwargs)
+    if vocab_size := getattr(llm, "_qwen35_vocab_size", None):
+        pad_bias(params, vocab_size)
+    return params
 
 
 def register_native() -> None:
-    if is_native() and not missing_symbols(["llmapi.llm:BaseLLM"]):
-        wrap(importlib.import_module(f"{HOST}.llmapi.llm").BaseLLM, "__init__", _build_with_advice)
+    if not is_native() or missing_symbols(["llmapi.llm:BaseLLM"]):
+        return
+    llm_class = importlib.import_module(f"{HOST}.llmapi.llm").BaseLLM
+    wrap(llm_class, "__init__", _build_with_advice)
+    if hasattr(llm_class, "_prepare_sampling_params"):
+        wrap(llm_class, "_prepare_sampling_params", _with_whole_bias)

@@ -9,12 +9,18 @@ import torch
 import transformers
 
 from ..checkpoint import Checkpoint
+from ..checkpoint.vision import VisionTower
 from ..findings import refusal
-from ..planning.vision import VisionConfig, tower_tensors
 from ..weights.codecs import dequantize
 from ..weights.reader import Reader
 
 _FAMILIES = {"qwen3_5": "Qwen3_5VisionModel", "qwen3_vl": "Qwen3VLVisionModel"}
+
+
+def tower_of(checkpoint: Checkpoint) -> VisionTower:
+    """For a checkpoint that `why_no_images` has passed."""
+    assert checkpoint.vision is not None
+    return checkpoint.vision
 
 
 def tower_class() -> Any:
@@ -28,8 +34,8 @@ def tower_class() -> Any:
     raise refusal("transformers-too-old", message, "use TensorRT-LLM 1.2.1, or unset TRTLLM_QWEN35_VISION")
 
 
-def load_tower(checkpoint: Checkpoint, config: VisionConfig, dtype: torch.dtype, device: torch.device) -> Any:
-    cls, tensors, reader = tower_class(), tower_tensors(checkpoint, config.tower), Reader()
+def load_tower(stored: VisionTower, dtype: torch.dtype, device: torch.device) -> Any:
+    cls, config, tensors, reader = tower_class(), stored.config, stored.weights, Reader()
 
     def build(**changes: int) -> Any:
         settings = dataclasses.asdict(config.tower) | changes
@@ -42,13 +48,19 @@ def load_tower(checkpoint: Checkpoint, config: VisionConfig, dtype: torch.dtype,
     for name, child in build(depth=0, spatial_merge_size=1, out_hidden_size=1).named_children():
         if next(child.buffers(), None) is not None:
             setattr(tower, name, child)
-    state = {name: reader.read(stored).to(device, dtype) for name, stored in tensors.plain.items()}
+    state = {name: reader.read(tensor).to(device, dtype) for name, tensor in tensors.plain.items()}
     state |= {name: dequantize(linear, reader, dtype).to(device) for name, linear in tensors.linears.items()}
     tower.load_state_dict(state, strict=True, assign=True)
     return tower.to(device).requires_grad_(False).eval()
 
 
 def embed_media(tower: Any, patches: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
-    """One embedding for each of the prompt's image and video tokens."""
-    output = tower(patches.to(tower.device, tower.dtype), grid_thw=grids.to(tower.device))
-    return output[0] if isinstance(output, tuple) else output.pooler_output
+    """One embedding for each of the prompt's image and video tokens.
+
+    Each item goes through the tower alone, so that the memory needed doesn't grow with their number.
+    """
+    embeddings = []
+    for item, grid in zip(patches.split(grids.prod(1).tolist()), grids.split(1), strict=True):
+        output = tower(item.to(tower.device, tower.dtype), grid_thw=grid.to(tower.device))
+        embeddings.append(output[0] if isinstance(output, tuple) else output.pooler_output)
+    return torch.cat(embeddings)

@@ -1,5 +1,5 @@
-"""What is on disk: config, shards, names, formats and quantization metadata. No torch."""
+"""What is on disk: config, shards, names and quantization metadata. No torch."""
 
-from .checkpoint import Checkpoint, open_checkpoint
+from .checkpoint import Checkpoint, cached_checkpoint, open_checkpoint, read_checkpoint
 
-__all__ = ["Checkpoint", "open_checkpoint"]
+__all__ = ["Checkpoint", "cached_checkpoint", "open_checkpoint", "read_checkpoint"]

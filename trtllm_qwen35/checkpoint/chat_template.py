@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from pathlib import Path
 from ..findings import refusal
 from .files import Json, read_optional_json
 
+TEMPLATE_FILE = "chat_template.jinja"
 TIME_LIMIT_SECONDS = 10
 MAX_TEMPLATE_BYTES = 1 << 20
+_GREETING: Json = {"role": "user", "content": "Hi"}
 _FIX = "copy chat_template.jinja from the model that this one was made from"
 
 
@@ -35,13 +38,21 @@ class ChatStyle:
     tool_calls: ToolCalls
 
 
+def _template_in(text: str, file: Path) -> str:
+    """A failed download leaves nothing, or the server's answer, such as "Entry not found"."""
+    if "{{" not in text and "{%" not in text:
+        found = f"holds {text.strip()[:40]!r}, which is no template" if text.strip() else "is empty"
+        raise refusal("template-invalid", f"the chat template in {file.name} {found}", _FIX, file)
+    return text.removeprefix("\ufeff")
+
+
 def read_template_file(file: Path) -> str:
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_TEMPLATE_BYTES + 1)
         if len(data) > MAX_TEMPLATE_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        return data.decode()
+        return _template_in(data.decode("utf-8-sig"), file)
     except (OSError, ValueError) as cause:
         raise refusal(
             "template-invalid", f"the chat template is no UTF-8 text: {cause}", _FIX, file
@@ -49,8 +60,8 @@ def read_template_file(file: Path) -> str:
 
 
 def find_template(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return read_template_file(folder / "chat_template.jinja")
+    if (folder / TEMPLATE_FILE).is_file():
+        return read_template_file(folder / TEMPLATE_FILE)
     for name in ("tokenizer_config.json", "chat_template.json"):
         found = read_optional_json(folder / name).get("chat_template")
         if isinstance(found, list):  # named templates
@@ -58,7 +69,7 @@ def find_template(folder: Path) -> str | None:
                 (t.get("template") for t in found if isinstance(t, dict) and t.get("name") == "default"), None
             )
         if isinstance(found, str):
-            return found
+            return _template_in(found, folder / name)
     return None
 
 
@@ -69,22 +80,70 @@ def _run_renderer(request: str) -> dict[str, str]:
     return json.loads(done.stdout) if done.returncode == 0 else {"error": done.stderr.strip()[-200:]}
 
 
-def render(template: str, variables: Json, place: object) -> str:
-    """A template is a program from a stranger, so it runs in Jinja's sandbox, in a child, on a clock."""
+def _try_to_render(template: str, variables: Json) -> dict[str, str]:
+    """Templates are untrusted: render them in Jinja's sandbox, in a subprocess with a timeout."""
     try:
-        answer = _run_renderer(json.dumps({"template": template, "variables": variables}, default=str))
+        return _run_renderer(json.dumps({"template": template, "variables": variables}, default=str))
     except subprocess.TimeoutExpired:
-        answer = {"error": f"it ran for more than {TIME_LIMIT_SECONDS} seconds"}
+        return {"error": f"it ran for more than {TIME_LIMIT_SECONDS} seconds"}
+
+
+def _render_greeting(template: str, place: object, variables: Json) -> str:
+    greeting = {"messages": [_GREETING], "add_generation_prompt": True}
+    answer = _try_to_render(template, variables | greeting)
     if "error" in answer:
         raise refusal("template-invalid", f"the chat template fails: {answer['error']}", _FIX, place)
     return answer["text"]
 
 
-def chat_style(template: str, place: object) -> ChatStyle:
-    greeting = {"messages": [{"role": "user", "content": "Hi"}], "add_generation_prompt": True}
-    ending = render(template, greeting, place).rstrip()
-    thinking = Thinking.UP_TO_THE_MODEL if "</think>" in template else Thinking.NONE
+def render(template: str, variables: Json, place: object) -> str:
+    """If the template fails on this conversation but takes a plain greeting, the conversation is at fault."""
+    answer = _try_to_render(template, variables)
+    if "error" not in answer:
+        return answer["text"]
+    _render_greeting(
+        template, place, {key: value for key, value in variables.items() if key.endswith("_token")}
+    )
+    message = f"the chat template rejects this conversation: {answer['error']}"
+    raise refusal("conversation-invalid", message, "send a user's message, with any system message first")
+
+
+def _call_syntax(text: str) -> ToolCalls:
+    if "<function=" in text:
+        return ToolCalls.XML
+    return ToolCalls.JSON if "<tool_call>" in text else ToolCalls.NONE
+
+
+def _rendered(template: str, messages: list[Json], **variables: object) -> str:
+    return _try_to_render(template, {"messages": messages, **variables}).get("text", "")
+
+
+def _tool_calls(template: str) -> ToolCalls:
+    """What the prompt asks for once a tool is offered, or else how it writes a past call."""
+    function = {"name": "now", "description": "The time", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": function}]
+    offer = _rendered(template, [_GREETING], tools=tools, add_generation_prompt=True)
+    asked = _call_syntax(offer)
+    if asked is ToolCalls.XML or (asked is ToolCalls.JSON and re.search(r"""["']arguments["']""", offer)):
+        return asked
+    call = {"type": "function", "function": {"name": "now", "arguments": {}}}
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return _call_syntax(offer + _rendered(template, [_GREETING, answer], tools=tools))
+
+
+def _thinking(template: str, place: object) -> Thinking:
+    ending = _render_greeting(template, place, {}).rstrip()
     if ending.endswith(("<think>", "</think>")):
-        thinking = Thinking.OPEN if ending.endswith("<think>") else Thinking.CLOSED
-    tool_calls = ToolCalls.JSON if "<tool_call>" in template else ToolCalls.NONE
-    return ChatStyle(thinking, ToolCalls.XML if "<function=" in template else tool_calls)
+        return Thinking.OPEN if ending.endswith("<think>") else Thinking.CLOSED
+    # A template that knows of reasoning writes it, strips it from the history, or can turn it off.
+    reasoned = {"role": "assistant", "content": "Hello", "reasoning_content": "A greeting"}
+    inline = {"role": "assistant", "content": "<think>A hidden thought</think>Hello"}
+    written = _rendered(template, [_GREETING, reasoned], enable_thinking=False, add_generation_prompt=True)
+    if "</think>" in written:
+        return Thinking.UP_TO_THE_MODEL
+    history = _rendered(template, [_GREETING, inline, _GREETING])
+    return Thinking.UP_TO_THE_MODEL if "Hello" in history and "hidden" not in history else Thinking.NONE
+
+
+def chat_style(template: str, place: object) -> ChatStyle:
+    return ChatStyle(_thinking(template, place), _tool_calls(template))

@@ -1,25 +1,32 @@
 """A checkpoint as its JSON files and safetensors headers describe it."""
 
-import contextlib
 import dataclasses
-import gc
+import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 from ..findings import Finding, Qwen35Error
+from ..formats import PLAIN, Format, Linear, Stored, stored_bytes
 from . import layout, metadata
-from .config import TextConfig, parse_config, stop_token_ids
-from .files import Json, find_folder, read_optional_json
-from .formats import Format, Linear, stored_bytes
+from .config import TextConfig, parse_config, stop_token_ids, with_overrides
+from .files import Json, find_folder, no_collection, read_optional_json
 from .identify import read_qwen3_5_config
-from .inventory import Inventory, take_inventory
+from .inventory import Inventory, take_inventory, take_mtp_inventory
 from .metadata import Metadata
-from .shards import Stored, read_headers
+from .names import Extra
+from .other_tools import foreign_layout
+from .parts import MtpHead
+from .quantizers import stores_raw_zeros
+from .respelling import respelled, stacked_refusal
+from .shards import read_headers
 from .tokenizer_files import end_token_ids
+from .vision import VisionTower
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,10 +35,17 @@ class Checkpoint:
 
     folder: Path
     config: TextConfig
+    raw_config: Json
+    """config.json, with the host's `model_kwargs` applied."""
     configured_stops: tuple[int, ...]
     metadata: Metadata
     tensors: Inventory
+    vision: VisionTower | None
+    mtp: MtpHead | None
     findings: tuple[Finding, ...]
+    shards: tuple[Path, ...] = ()
+    stacked_experts: bool = False
+    """Quantized experts are stored in one tensor a layer, and are described here one by one."""
     headers_only: bool = False
     """The tensors' bytes are not here, as for a model on the Hub."""
 
@@ -46,23 +60,26 @@ class Checkpoint:
 
     @property
     def has_vision(self) -> bool:
-        return bool(self.unused("visual."))
+        return self.vision is not None
 
     @property
     def has_mtp(self) -> bool:
-        return bool(self.unused("mtp."))
+        return self.mtp is not None
 
-    def unused(self, prefix: str) -> dict[str, Stored]:
-        """The tensors outside the text model whose canonical names start so."""
-        return next(
-            (group for group in self.tensors.unused.values() if next(iter(group)).startswith(prefix)), {}
-        )
+    @cached_property
+    def mtp_tensors(self) -> Inventory:
+        """Raises if the head is not whole, which matters only to whoever drafts with it."""
+        return take_mtp_inventory(self.config, self.mtp.tensors.values() if self.mtp else (), self.folder)
 
     @property
     def architecture(self) -> str:
         """The architecture that the tensors are, whatever the config names."""
         family = "Qwen3_5Moe" if self.config.num_experts else "Qwen3_5"
         return family + ("ForConditionalGeneration" if self.has_vision else "ForCausalLM")
+
+    def label_of(self, linear: Linear) -> str:
+        """The `quant_algo` that a linear's tensors call for; empty for an unquantized one."""
+        return linear.format.label(linear, self.metadata.declared(linear.name))
 
     def all_linears(self) -> Iterator[Linear]:
         yield from self.tensors.linears.values()
@@ -71,7 +88,7 @@ class Checkpoint:
 
     def bytes_by_format(self) -> Counter[Format]:
         """The stored size of the text model."""
-        total = Counter({Format.PLAIN: sum(tensor.nbytes for tensor in self.tensors.plain.values())})
+        total = Counter({PLAIN: sum(tensor.nbytes for tensor in self.tensors.plain.values())})
         for linear in self.tensors.linears.values():
             total[linear.format] += linear.nbytes
         for experts in self.tensors.experts.values():
@@ -82,38 +99,70 @@ class Checkpoint:
         return f"<Checkpoint {self.architecture} at {self.folder}>"
 
 
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Headers make millions of small objects and no cycles; collecting would double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def _inventory(
+    config: TextConfig, stored: list[Stored], declared: Metadata, folder: Path, stack: Stored | None
+) -> Inventory:
+    """Where tensors can't be read, another tool's layout is the likelier cause than damage."""
     try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        tensors = take_inventory(config, stored, folder)
+    except Qwen35Error as refused:
+        if foreign := foreign_layout(stored, declared.unknown, folder):
+            raise Qwen35Error(foreign) from None
+        if stack and ".experts." in str(refused):
+            raise stacked_refusal(stack) from None
+        raise
+    if tensors.findings and (foreign := foreign_layout(stored, declared.unknown, folder)):
+        raise Qwen35Error(foreign)
+    return tensors
 
 
-def read_checkpoint(folder: Path, raw_config: Json, sizes: Mapping[Path, int] | None = None) -> Checkpoint:
-    """The checkpoint in `folder`, given its config.json with any overrides applied.
+def read_checkpoint(
+    folder: Path, overrides: Json | None = None, sizes: Mapping[Path, int] | None = None
+) -> Checkpoint:
+    """`overrides` are the host's `model_kwargs`.
 
     `sizes` says that the shards hold only their headers, and how large they really are.
     """
+    raw_config = with_overrides(read_qwen3_5_config(folder), overrides or {})
+    parse_config(raw_config, folder / "config.json")  # before the headers, which take longer
+    with no_collection():
+        checkpoint = describe(folder, raw_config, read_headers(folder, sizes))
+    return dataclasses.replace(checkpoint, headers_only=sizes is not None)
+
+
+def describe(folder: Path, raw_config: Json, stored: list[Stored]) -> Checkpoint:
     config = parse_config(raw_config, folder / "config.json")
     declared = metadata.parse_metadata(raw_config, read_optional_json(folder / metadata.FILE))
-    with _no_collection():
-        tensors = take_inventory(config, read_headers(folder, sizes), folder)
+    stored, stack = respelled(stored, config, stores_raw_zeros(metadata.inline_section(raw_config)))
+    tensors = _inventory(config, stored, declared, folder, stack)
+    vision, mtp = tensors.extras.get(Extra.VISION), tensors.extras.get(Extra.MTP)
     # One expert speaks for its layer: the comparison only informs, and there can be 500 of them.
     sample = [*tensors.linears.values(), *(experts[0] for experts in tensors.experts.values())]
     return Checkpoint(
         folder=folder,
         config=dataclasses.replace(config, tie_word_embeddings=layout.LM_HEAD not in tensors.linears),
+        raw_config=raw_config,
         configured_stops=stop_token_ids(raw_config, read_optional_json(folder / "generation_config.json")),
         metadata=declared,
         tensors=tensors,
+        vision=VisionTower(vision, folder, raw_config, config) if vision else None,
+        mtp=MtpHead(mtp) if mtp else None,
         findings=(*tensors.findings, *metadata.compare_with_tensors(declared, sample)),
-        headers_only=sizes is not None,
+        shards=tuple(dict.fromkeys(file for file, _ in groupby(map(attrgetter("file"), stored)))),
+        stacked_experts=stack is not None,
     )
+
+
+@lru_cache(maxsize=1)
+def _read_once(folder: Path, overrides: str, stamp: object) -> Checkpoint:
+    return read_checkpoint(folder, json.loads(overrides))
+
+
+def cached_checkpoint(folder: Path, overrides: Json | None = None) -> Checkpoint:
+    """An engine asks for its checkpoint several times a start, and large headers take seconds."""
+    stats = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
+    stamp = tuple((name, stat.st_size, stat.st_ctime_ns) for name, stat in stats)
+    return _read_once(folder, json.dumps(overrides or {}, default=str), stamp)
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
@@ -121,5 +170,4 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     Raises `Qwen35Error` if it is no Qwen3.5 model, or if a file or tensor is missing or damaged.
     """
-    folder = find_folder(path)
-    return read_checkpoint(folder, read_qwen3_5_config(folder))
+    return read_checkpoint(find_folder(path))

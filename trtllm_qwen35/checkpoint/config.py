@@ -1,12 +1,15 @@
 """config.json, nested or flat, read without Transformers."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ..findings import Qwen35Error, refusal
+from ..findings import Qwen35Error
+from . import config_schema as schema
+from .config_schema import MAX_DIMENSION as MAX_DIMENSION
+from .config_schema import MAX_EXPERTS as MAX_EXPERTS
+from .config_schema import MAX_LAYERS as MAX_LAYERS
 from .files import Json, local_folder, read_json
+from .validation import Validator
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 ARCHITECTURES = (
@@ -16,24 +19,19 @@ ARCHITECTURES = (
     "Qwen3_5MoeForCausalLM",
 )
 LINEAR_ATTENTION, FULL_ATTENTION = "linear_attention", "full_attention"
-MAX_LAYERS, MAX_EXPERTS, MAX_DIMENSION = 1024, 4096, 1 << 26
 
-_SIZES = (
-    "vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim",
-    "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
-    "linear_conv_kernel_dim", "max_position_embeddings",
-)  # fmt: skip
-_EXPERT_SIZES = ("num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
+_FIX = "set {key} as in the config.json of the model that this one was made from"
 # Settings that change the arithmetic. Every released model has one of these values, or none.
-_FIXED: dict[str, tuple[object, ...]] = {
+FIXED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "output_gate_type": ("silu", "swish"),
     "attn_output_gate": (True,),
     "attention_bias": (False,),
     "norm_topk_prob": (True,),
 }
-_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
-_YARN_KEYS = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow")
+NOT_NULLABLE = ("hidden_act", "attention_bias", "norm_topk_prob", "rms_norm_eps", "num_experts")
+"""We take a null in these for the default. Transformers 5 or a native host fails on it."""
+ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
 @dataclass(frozen=True)
@@ -96,8 +94,8 @@ class TextConfig:
 
     def settings(self) -> Json:
         """Keywords that Transformers' Qwen3.5 and every Qwen3-Next config class agree on."""
-        keys: tuple[str, ...] = (*_SIZES, "num_hidden_layers", "rms_norm_eps", "tie_word_embeddings")
-        keys += ("num_experts", *_EXPERT_SIZES) if self.num_experts else ("intermediate_size",)
+        mlp = schema.Experts.model_fields if self.num_experts else schema.Dense.model_fields
+        keys = (*schema.Sizes.model_fields, *schema.Layers.model_fields, "tie_word_embeddings", *mlp)
         return {key: getattr(self, key) for key in keys} | {"layer_types": list(self.layer_types)}
 
     def rope_parameters(self) -> Json:
@@ -138,9 +136,9 @@ def names_qwen3_5(raw: Json) -> bool:
     return raw.get("model_type") in MODEL_TYPES and plausible and "draft_vocab_size" not in raw
 
 
-def qwen3_5_folder(source: object) -> Path | None:
+def qwen3_5_folder(source: object, revision: str | None = None) -> Path | None:
     """The local folder of `source` if it holds a Qwen3.5 model. Other models never raise here."""
-    folder = local_folder(source)
+    folder = local_folder(source, revision)
     try:
         return folder if folder and names_qwen3_5(read_json(folder / "config.json")) else None
     except Qwen35Error:
@@ -164,43 +162,14 @@ def with_overrides(raw: Json, overrides: Json) -> Json:
     return text if text_section(raw) is raw else raw | {"text_config": text}
 
 
-class _Fields:
-    """Typed access to one JSON object, with errors that name the key."""
-
-    def __init__(self, values: Json, place: object) -> None:
-        self.values, self.place = values, place
-
-    def invalid(self, key: str, expected: str) -> Qwen35Error:
-        found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
-        fix = f"set {key} as in the config.json of the model that this one was made from"
-        return refusal("config-invalid", f"{key} {found}, and must be {expected}", fix, self.place)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value: Any = self.values.get(key)
-        if value is None and default is not None:
-            return default
-        try:
-            if not isinstance(value, bool) and 0 < float(value) < math.inf:
-                return float(value)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise self.invalid(key, "a positive number")
-
-    def count(self, key: str, default: int | None = None, limit: int = MAX_DIMENSION) -> int:
-        value = self.number(key, default)
-        if value != int(value) or value > limit:
-            raise self.invalid(key, f"a whole number from 1 to {limit}")
-        return int(value)
-
-
-def _layer_types(text: _Fields) -> tuple[str, ...]:
-    count = text.count("num_hidden_layers", limit=MAX_LAYERS)
-    listed = text.values.get("layer_types")
+def _layer_types(validator: Validator, text: Json, count: int) -> tuple[str, ...]:
+    listed = text.get("layer_types")
     if listed is None:
-        return _regular_layers(count, text.count("full_attention_interval", 4))
+        return _regular_layers(count, validator.parse(schema.RegularLayers, text).full_attention_interval)
     known = isinstance(listed, list) and all(kind in (LINEAR_ATTENTION, FULL_ATTENTION) for kind in listed)
     if not known or len(listed) != count:
-        raise text.invalid("layer_types", f"a list of {count} times {LINEAR_ATTENTION} or {FULL_ATTENTION}")
+        expected = f"a list of {count} times {LINEAR_ATTENTION} or {FULL_ATTENTION}"
+        raise validator.invalid(text, "layer_types", expected)
     return tuple(listed)
 
 
@@ -209,63 +178,53 @@ def saved_rope(text: Json) -> Json:
     return (text.get("rope_parameters") or {}) | (text.get("rope_scaling") or {})
 
 
-def _rope(text: _Fields) -> Json:
+def has_mrope(rope: Json) -> bool:
+    return "mrope_section" in rope or bool(rope.get("mrope_interleaved"))
+
+
+def _rope(validator: Validator, text: Json, max_positions: int) -> Json:
     """Transformers 4 keeps these at the top level and in `rope_scaling`, 5 in `rope_parameters`."""
-    values: Json = {key: text.values[key] for key in _ROPE_KEYS if key in text.values}
-    for key in ("rope_parameters", "rope_scaling"):
-        section = text.values.get(key) or {}
-        if not isinstance(section, dict):
-            raise text.invalid(key, "an object")
+    values: Json = {key: text[key] for key in ROPE_KEYS if key in text}
+    sections = validator.parse(schema.RopeSections, text)
+    for section in (sections.rope_parameters, sections.rope_scaling):
         values |= {"rope_type" if name == "type" else name: value for name, value in section.items()}
-    rope, kind = _Fields(values, text.place), values.get("rope_type", "default")
-    if kind not in ("default", "mrope", "yarn"):
-        raise rope.invalid("rope_type", "default or yarn")
+    rope = validator.parse(schema.Rope, values)
     yarn: Json = {}
-    if kind == "yarn":
-        for key in ("attention_factor", "mscale", "mscale_all_dim"):
-            if values.get(key) is not None:
-                raise rope.invalid(key, "absent, since the engines would each scale attention differently")
-        yarn = {key: rope.number(key) for key in _YARN_KEYS if key == "factor" or values.get(key)}
-        original = "original_max_position_embeddings"
-        yarn[original] = rope.count(original, text.count("max_position_embeddings"))
-    fraction = rope.number("partial_rotary_factor", 0.25)
-    if fraction > 1:
-        raise rope.invalid("partial_rotary_factor", "at most 1")
-    return {
-        "rope_theta": rope.number("rope_theta"),
-        "partial_rotary_factor": fraction,
-        "yarn": tuple(yarn.items()),
-    }
+    if rope.rope_type == "yarn":
+        yarn = validator.parse(schema.Yarn, values).model_dump(exclude_defaults=True)
+        yarn.setdefault("original_max_position_embeddings", max_positions)
+    return rope.model_dump(exclude={"rope_type"}) | {"yarn": tuple(yarn.items())}
 
 
 def parse_config(raw: Json, place: object) -> TextConfig:
-    section = text_section(raw)
-    text = _Fields(section, place)
-    for key, allowed in _FIXED.items():
-        if section.get(key) is not None and section[key] not in allowed:
-            raise text.invalid(key, f"{allowed[0]!r}, as in every released Qwen3.5")
-    values: Json = {key: text.count(key) for key in _SIZES}
-    if section.get("num_experts"):
-        values["num_experts"] = text.count("num_experts", limit=MAX_EXPERTS)
-        values |= {key: text.count(key) for key in _EXPERT_SIZES}
-        text.count("num_experts_per_tok", limit=values["num_experts"])
+    text, validator = text_section(raw), Validator("config-invalid", _FIX, place)
+    for key, allowed in FIXED.items():
+        if text.get(key) is not None and text[key] not in allowed:
+            raise validator.invalid(text, key, f"{allowed[0]!r}, as in every released Qwen3.5")
+    sizes = validator.parse(schema.Sizes, text).model_dump()
+    if text.get("num_experts"):
+        sizes |= validator.parse(schema.Experts, text).model_dump()
+        if sizes["num_experts_per_tok"] > sizes["num_experts"]:
+            expected = f"a whole number from 1 to {sizes['num_experts']}"
+            raise validator.invalid(text, "num_experts_per_tok", expected)
     else:
-        values["intermediate_size"] = text.count("intermediate_size")
+        sizes |= validator.parse(schema.Dense, text).model_dump()
     for heads, groups in (
         ("num_attention_heads", "num_key_value_heads"),
         ("linear_num_value_heads", "linear_num_key_heads"),
     ):
-        if values[heads] % values[groups]:
-            raise text.invalid(heads, f"a multiple of {groups}")
+        if sizes[heads] % sizes[groups]:
+            raise validator.invalid(text, heads, f"a multiple of {groups}")
+    layers = validator.parse(schema.Layers, text)
     # Released configs have the dtype only in `text_config`, and re-saves sometimes only outside it.
-    dtypes = (part.get(key) for part in (section, raw) for key in ("dtype", "torch_dtype"))
+    dtypes = (part.get(key) for part in (text, raw) for key in ("dtype", "torch_dtype"))
     return TextConfig(
-        layer_types=_layer_types(text),
-        rms_norm_eps=text.number("rms_norm_eps", 1e-6),
-        tie_word_embeddings=any(part.get("tie_word_embeddings") is True for part in (section, raw)),
+        layer_types=_layer_types(validator, text, layers.num_hidden_layers),
+        rms_norm_eps=layers.rms_norm_eps,
+        tie_word_embeddings=any(part.get("tie_word_embeddings") is True for part in (text, raw)),
         dtype=str(next(filter(None, dtypes), "bfloat16")).removeprefix("torch."),
-        **_rope(text),
-        **values,
+        **_rope(validator, text, sizes["max_position_embeddings"]),
+        **sizes,
     )
 
 

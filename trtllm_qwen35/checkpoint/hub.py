@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..findings import Qwen35Error
-from .checkpoint import Checkpoint, open_checkpoint, read_checkpoint
-from .files import MAX_JSON_BYTES, local_folder, not_on_the_hub
+from .checkpoint import Checkpoint, read_checkpoint
+from .files import MAX_JSON_BYTES, Json, local_folder, not_on_the_hub
 from .identify import read_qwen3_5_config
-from .shards import INDEX, MAX_HEADER_BYTES, find_shards
+from .shards import INDEX, MAX_HEADER_BYTES, find_shards, unlisted_files
 
 _READ = (
     "config.json", "generation_config.json", "hf_quant_config.json", "adapter_config.json", INDEX,
@@ -20,6 +20,7 @@ _READ = (
 )  # fmt: skip
 _FIRST_READ = 1 << 16  # most dense models' headers fit, which saves a second request
 _TIMEOUT = 30
+_MOST_UNLISTED = 4  # one of them may hold the MTP head
 
 
 class _Repository:
@@ -59,7 +60,7 @@ class _Repository:
         return self.start_of(file, end) if end <= min(self.sizes[file], MAX_HEADER_BYTES) else start
 
 
-def _copy_outline(repository: _Repository, folder: Path) -> Checkpoint:
+def _copy_headers(repository: _Repository, folder: Path, overrides: Json | None) -> Checkpoint:
     # Empty files stand for the rest, so that the folder is judged as a downloaded one would be.
     for name in repository.sizes:
         path = PurePosixPath(name)
@@ -67,25 +68,27 @@ def _copy_outline(repository: _Repository, folder: Path) -> Checkpoint:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             small = name in _READ and 0 < repository.sizes[name] <= MAX_JSON_BYTES
             (folder / name).write_bytes(repository.start_of(name, repository.sizes[name]) if small else b"")
-    raw = read_qwen3_5_config(folder)
-    shards = {file: file.relative_to(folder).as_posix() for file in find_shards(folder)}
+    read_qwen3_5_config(folder)  # another kind of model is refused before its headers are fetched
+    files = find_shards(folder)
+    files += unlisted_files(folder, files)[:_MOST_UNLISTED]
+    shards = {file: file.relative_to(folder).as_posix() for file in files}
     with ThreadPoolExecutor(8) as pool:
         for file, header in zip(shards, pool.map(repository.header_of, shards.values()), strict=True):
             file.write_bytes(header)
-    return read_checkpoint(folder, raw, {file: repository.sizes[name] for file, name in shards.items()})
+    return read_checkpoint(folder, overrides, {file: repository.sizes[name] for file, name in shards.items()})
 
 
 @contextlib.contextmanager
-def outline(name: str, revision: str | None = None) -> Iterator[Checkpoint]:
+def open_headers(name: str, revision: str | None, overrides: Json | None) -> Iterator[Checkpoint]:
     """The checkpoint, in a temporary folder whose shards hold only their headers."""
     with tempfile.TemporaryDirectory(prefix="trtllm-qwen35-") as scratch:
         try:
-            checkpoint = _copy_outline(_Repository(name, revision), Path(scratch))
+            checkpoint = _copy_headers(_Repository(name, revision), Path(scratch), overrides)
         except Qwen35Error as refused:
             raise Qwen35Error(*(finding.moved(scratch, name) for finding in refused.findings)) from None
         except Exception as cause:  # the Hub client's errors differ by release and share no base
-            cached = local_folder(name)  # as when offline
+            cached = local_folder(name, revision)  # as when offline
             if cached is None:
                 raise not_on_the_hub(name, cause) from cause
-            checkpoint = open_checkpoint(cached)
+            checkpoint = read_checkpoint(cached, overrides)
         yield checkpoint

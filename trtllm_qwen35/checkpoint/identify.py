@@ -1,12 +1,14 @@
 """Says what a folder holds when that is no Qwen3.5 checkpoint, and what to do with it."""
 
 import difflib
+import shlex
 from pathlib import Path
 
 from ..findings import refusal
 from .config import ARCHITECTURES, MODEL_TYPES, declared_architecture, names_qwen3_5
 from .files import Json, not_safetensors, read_json
 
+ADAPTER_CONFIG = "adapter_config.json"
 _STOCK = "TensorRT-LLM serves it without this package: run trtllm-serve on it"
 _RELATIVES = {
     "qwen3": "Qwen3",
@@ -24,6 +26,9 @@ def _other_model(raw: Json) -> tuple[str, str]:
         return "this is a draft model for speculative decoding", "pass the model that it drafts for"
     if model_type in _RELATIVES:
         return f"this is {_RELATIVES[model_type]}, which is another architecture than Qwen3.5", _STOCK
+    if model_type in ("qwen4_exp", "qwen4_exp_text") or architecture.startswith("Qwen4Exp"):
+        fix = "a late TensorRT-LLM, such as 1.3.0rc29, serves it without this package: run trtllm-serve on it"
+        return "this is Qwen3.8-Flash-Next (Qwen4Exp), which is another architecture than Qwen3.5", fix
     named = f"config.json names {architecture or 'no architecture'} (model type {model_type})"
     meant = difflib.get_close_matches(architecture[:100], ARCHITECTURES, 1, 0.9)
     if meant and (model_type in MODEL_TYPES or "5" in architecture):
@@ -31,14 +36,27 @@ def _other_model(raw: Json) -> tuple[str, str]:
     return f"{named}, which is not a Qwen3.5 chat model", f"pass one of {', '.join(ARCHITECTURES)}"
 
 
-def _refuse_without_config(folder: Path) -> None:
-    if (folder / "adapter_config.json").is_file():
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
-        fix = f"merge it into {base!s:.200} with PEFT's merge_and_unload(), save the result, and pass that"
+def merge_command(adapter: Path, base: object) -> str:
+    out = adapter.absolute().with_name(f"{adapter.absolute().name}-merged")
+    return shlex.join(["trtllm-qwen35", "convert", str(adapter), str(out), "--base", str(base)[:1000]])
+
+
+def _refuse_adapter(folder: Path) -> None:
+    """Some trainers save the base model's config.json beside an adapter."""
+    has_weights = any(not file.name.startswith("adapter") for file in folder.glob("*.safetensors"))
+    if (folder / ADAPTER_CONFIG).is_file() and not (has_weights and (folder / "config.json").exists()):
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE"
+        fix = f"merge it, and pass the result: {merge_command(folder, base)}"
         raise refusal("lora-adapter", "this is a LoRA adapter, not a whole model", fix, folder)
+
+
+def _refuse_without_config(folder: Path) -> None:
     if inner := sorted(folder.glob("*/config.json")) or sorted(folder.glob("snapshots/*/config.json")):
         raise refusal(
-            "checkpoint-not-found", "this folder has no config.json", f"pass {inner[0].parent}", folder
+            "checkpoint-not-found",
+            "this folder has no config.json",
+            f"pass {shlex.quote(str(inner[0].parent))}",
+            folder,
         )
 
 
@@ -46,6 +64,7 @@ def read_qwen3_5_config(folder: Path) -> Json:
     file = folder / "config.json"
     if not any(folder.glob("*.safetensors")) and (gguf := next(folder.glob("*.gguf"), None)):
         raise not_safetensors(gguf)
+    _refuse_adapter(folder)
     if not file.exists():
         _refuse_without_config(folder)
     raw = read_json(file)

@@ -1,17 +1,17 @@
 """Accounts for every tensor: each has a place in the model, or a reason to be left out."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..findings import Finding, Qwen35Error, error, refusal, some
+from ..findings import Finding, Qwen35Error, error, first_few, refusal
+from ..formats import FLOATS, PLAIN, ROLES, Linear, Stored, Table, absent_tensor, recognise
 from . import layout
-from .config import TextConfig
-from .formats import ROLES, Format, Linear, absent_tensor, recognise
-from .names import canonical, why_unused
-from .shards import FLOATS, Stored
+from .alike_experts import split_alike_experts
+from .config import FULL_ATTENTION, TextConfig
+from .names import Extra, canonical, extra_kind
 
-_ROLE_FIELDS = len(Linear._fields) - Linear._fields.index("weight")
 _MISMATCH_FIX = "use the config.json that was saved with these weights, or export the model again"
 
 
@@ -24,8 +24,8 @@ class Inventory:
     experts: dict[str, tuple[Linear, ...]]
     """By `...mlp.experts`: gate, up and down of expert 0, then of expert 1, and so on."""
     plain: dict[str, Stored]
-    unused: dict[str, dict[str, Stored]]
-    """By the reason for leaving them out."""
+    extras: dict[Extra, dict[str, Stored]]
+    """What lies beside the text model. Only the kinds that are there have an entry."""
     findings: tuple[Finding, ...]
 
 
@@ -49,6 +49,9 @@ class _Claims:
 
     def plain(self, name: str, shape: tuple[int, ...]) -> Stored | None:
         module, _, leaf = name.rpartition(".")
+        if name == layout.EMBEDDING and len(self.modules[module]) > 1:
+            quantized = self.linear(module, *shape)
+            return quantized and (quantized.weight if quantized.format is PLAIN else Table.of(quantized))
         tensor = self.modules[module].pop(leaf, None)
         if tensor is None:
             self.missing.append(name)
@@ -61,9 +64,7 @@ class _Claims:
         leaves = self.modules[name]
         found = recognise(name, rows, columns, leaves)
         # The usual case, made quick: every leaf has its role.
-        if found and len(leaves) == (
-            len(found.tensors) if found.packing else _ROLE_FIELDS - found.count(None)
-        ):
+        if found and len(leaves) == len(found.tensors):
             del self.modules[name]
             return found
         if found is None and (role := absent_tensor(rows, leaves)):
@@ -90,7 +91,7 @@ class _Claims:
             return ()
         # Each expert's projections are consecutive bytes of the stacked tensors.
         return tuple(
-            Linear(f"{stem}.{i}.{part}", rows, columns, Format.PLAIN, stack.rows(position * rows, rows))
+            Linear(f"{stem}.{i}.{part}", rows, columns, PLAIN, stack.rows(position * rows, rows))
             for i in range(count)
             for (part, rows, columns), stack, position in zip(
                 shapes, (gate_up, gate_up, down), (2 * i, 2 * i + 1, i), strict=True
@@ -102,7 +103,8 @@ class _Claims:
 
 
 def take_inventory(config: TextConfig, tensors: list[Stored], folder: Path) -> Inventory:
-    claims = _Claims(tensors)
+    alike, others = split_alike_experts(config, tensors)
+    claims = _Claims(others)
     plain = {name: t for name, shape in layout.plain_tensors(config) if (t := claims.plain(name, shape))}
     linears, experts = [], {}
     for index, kind in enumerate(config.layer_types):
@@ -111,30 +113,46 @@ def take_inventory(config: TextConfig, tensors: list[Stored], folder: Path) -> I
         layer = f"model.layers.{index}"
         linears += [claims.linear(f"{layer}.{n}", *shape) for n, *shape in layout.layer_linears(config, kind)]
         if config.num_experts:
-            experts[f"{layer}.mlp.experts"] = claims.experts(f"{layer}.mlp.experts", config)
+            stem = f"{layer}.mlp.experts"
+            experts[stem] = alike.get(stem) or claims.experts(stem, config)
     # A stored head is used even where the config says tied: it may have been trained or quantized.
     if claims.modules[layout.LM_HEAD] or not config.tie_word_embeddings:
         linears.append(claims.linear(layout.LM_HEAD, config.vocab_size, config.hidden_size))
 
-    unused: dict[str, dict[str, Stored]] = defaultdict(dict)
-    extra = []
+    extras: dict[Extra, dict[str, Stored]] = defaultdict(dict)
+    unexpected = []
     for name, tensor in claims.rest().items():
-        if reason := why_unused(name):
-            unused[reason][name] = tensor
+        if extra := extra_kind(name):
+            extras[extra][name] = tensor
         else:
-            extra.append(tensor.name)
+            unexpected.append(tensor.name)
 
     findings = []
     if claims.missing:
-        message = f"the checkpoint lacks {some(claims.missing)}"
+        message = f"the checkpoint lacks {first_few(claims.missing)}"
         findings.append(error("tensor-missing", message, _MISMATCH_FIX, folder))
     if claims.misshapen:
-        findings.append(error("tensor-misshapen", some(claims.misshapen, 2), _MISMATCH_FIX, folder))
+        findings.append(error("tensor-misshapen", first_few(claims.misshapen, 2), _MISMATCH_FIX, folder))
     incomplete = bool(findings)
-    if extra:
-        message = f"the model has no place for {some(extra)}"
+    if unexpected:
+        message = f"the model has no place for {first_few(unexpected)}"
         findings.append(error("tensor-unexpected", message, _MISMATCH_FIX, folder, forceable=not incomplete))
     if incomplete:
         raise Qwen35Error(*findings)
     by_name = {linear.name: linear for linear in linears if linear}
-    return Inventory(by_name, experts, plain, dict(unused), tuple(findings))
+    return Inventory(by_name, experts, plain, dict(extras), tuple(findings))
+
+
+def take_mtp_inventory(config: TextConfig, tensors: Iterable[Stored], folder: Path) -> Inventory:
+    """Of the head's first layer, which is all that the published models have."""
+    claims, layer, width = _Claims(list(tensors)), layout.MTP_LAYER, config.hidden_size
+    plain = {name: t for name, shape in layout.mtp_plain_tensors(config) if (t := claims.plain(name, shape))}
+    shapes = layout.layer_linears(config, FULL_ATTENTION)
+    linears = [claims.linear(f"{layer}.{name}", *shape) for name, *shape in shapes]
+    linears.append(claims.linear("mtp.fc", width, 2 * width))
+    stem = f"{layer}.mlp.experts"
+    experts = {stem: claims.experts(stem, config)} if config.num_experts else {}
+    if faults := [*(f"it lacks {name}" for name in claims.missing), *claims.misshapen]:
+        fix = "remove speculative_config, or export again with the original model's mtp.* tensors"
+        raise refusal("mtp-missing", f"the MTP head is not whole: {first_few(faults, 2)}", fix, folder)
+    return Inventory({linear.name: linear for linear in linears if linear}, experts, plain, {}, ())

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from .config import LINEAR_ATTENTION, TextConfig
+from .config import FULL_ATTENTION, LINEAR_ATTENTION, TextConfig
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head"
+MTP_LAYER = "mtp.layers.0"
 MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -39,19 +40,28 @@ def layer_linears(config: TextConfig, kind: str) -> Iterator[tuple[str, int, int
         yield f"{stem}.{part}", rows, columns
 
 
+def _layer_plain_tensors(config: TextConfig, layer: str, kind: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+    yield f"{layer}.input_layernorm.weight", (config.hidden_size,)
+    yield f"{layer}.post_attention_layernorm.weight", (config.hidden_size,)
+    if kind == LINEAR_ATTENTION:
+        yield f"{layer}.linear_attn.conv1d.weight", (config.conv_dim, 1, config.linear_conv_kernel_dim)
+        yield f"{layer}.linear_attn.A_log", (config.linear_num_value_heads,)
+        yield f"{layer}.linear_attn.dt_bias", (config.linear_num_value_heads,)
+        yield f"{layer}.linear_attn.norm.weight", (config.linear_value_head_dim,)
+    else:
+        yield f"{layer}.self_attn.q_norm.weight", (config.head_dim,)
+        yield f"{layer}.self_attn.k_norm.weight", (config.head_dim,)
+
+
 def plain_tensors(config: TextConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Name and shape of each tensor that is no linear's, and so is never quantized."""
     yield EMBEDDING, (config.vocab_size, config.hidden_size)
     for index, kind in enumerate(config.layer_types):
-        layer = f"model.layers.{index}"
-        yield f"{layer}.input_layernorm.weight", (config.hidden_size,)
-        yield f"{layer}.post_attention_layernorm.weight", (config.hidden_size,)
-        if kind == LINEAR_ATTENTION:
-            yield f"{layer}.linear_attn.conv1d.weight", (config.conv_dim, 1, config.linear_conv_kernel_dim)
-            yield f"{layer}.linear_attn.A_log", (config.linear_num_value_heads,)
-            yield f"{layer}.linear_attn.dt_bias", (config.linear_num_value_heads,)
-            yield f"{layer}.linear_attn.norm.weight", (config.linear_value_head_dim,)
-        else:
-            yield f"{layer}.self_attn.q_norm.weight", (config.head_dim,)
-            yield f"{layer}.self_attn.k_norm.weight", (config.head_dim,)
+        yield from _layer_plain_tensors(config, f"model.layers.{index}", kind)
     yield "model.norm.weight", (config.hidden_size,)
+
+
+def mtp_plain_tensors(config: TextConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        yield f"mtp.{norm}.weight", (config.hidden_size,)
+    yield from _layer_plain_tensors(config, MTP_LAYER, FULL_ATTENTION)

@@ -7,32 +7,20 @@ the KV cache's format, and whether activations were meant to be quantized.
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ..findings import Finding, note, refusal, some
+from ..findings import Finding, first_few, refusal, warning
+from ..formats import BY_LABEL, FP8_BLOCK, PLAIN, Linear, Quantizer, fp8
 from .config import text_section
 from .files import Json
-from .formats import FP8_BLOCK, Format, Linear, Quantizer
 from .names import canonical
 from .patterns import Matcher
-from .quantizers import INT4, READERS, Group, as_names, as_object, unsupported
+from .quantizers import Group, UnknownLabel, as_names, as_object, read_section
 
 FILE = "hf_quant_config.json"
 MIXED = "MIXED_PRECISION"
-WEIGHT_ONLY_NVFP4 = "W4A16_NVFP4"
-FORMAT_OF = {
-    "FP8": Format.FP8_TENSOR,
-    "FP8_PER_CHANNEL_PER_TOKEN": Format.FP8_CHANNEL,
-    "FP8_PB_WO": Format.FP8_BLOCK,
-    "FP8_BLOCK_SCALES": Format.FP8_BLOCK,
-    "NVFP4": Format.NVFP4,
-    "NVFP4_AWQ": Format.NVFP4,
-    WEIGHT_ONLY_NVFP4: Format.NVFP4,
-    "W4A16_AWQ": Format.INT4,
-    INT4: Format.INT4,
-}
 
 
 @dataclass(frozen=True)
@@ -47,6 +35,8 @@ class Metadata:
     quantizer: Quantizer = Quantizer.MODELOPT
     groups: tuple[Group, ...] = ()
     """What another quantizer than ModelOpt declares."""
+    unknown: str = ""
+    """What it names that we don't read."""
 
     @cached_property
     def _matcher(self) -> Matcher:
@@ -100,11 +90,11 @@ def inline_section(raw_config: Json) -> Json:
     )
 
 
-def _other_quantizer(method: str, section: Json) -> Metadata:
-    quantizer = next((known for known in READERS if known.value == method.replace("_", "-")), None)
-    if quantizer is None:
-        raise unsupported(f"the quant_method {method}")
-    groups, excluded = READERS[quantizer](section)
+def _other_quantizer(section: Json) -> Metadata:
+    try:
+        quantizer, (groups, excluded) = read_section(section)
+    except UnknownLabel as label:
+        return Metadata(source="config.json", unknown=f"{label!s:.200}")
     algorithms = {group.algorithm for group in groups}
     return Metadata(
         source="config.json",
@@ -124,7 +114,7 @@ def parse_metadata(raw_config: Json, separate: Json) -> Metadata:
     source = FILE if separate else "config.json"
     method = str(inline.get("quant_method", "modelopt")).lower()
     if not separate and not method.startswith("modelopt"):
-        return _other_quantizer(method, inline)
+        return _other_quantizer(inline)
     section = inline | (as_object(separate.get("quantization")) or separate)
     excluded = section.get("exclude_modules") or section.get("ignore")
     layers = as_object(section.get("quantized_layers"))
@@ -140,17 +130,17 @@ def parse_metadata(raw_config: Json, separate: Json) -> Metadata:
         },
         excluded=tuple(map(_canonical_pattern, as_names(excluded))),
     )
-    # Another algorithm may store tensors of the same shapes that mean something else.
-    if unknown := sorted(metadata.algorithms - FORMAT_OF.keys()):
-        fix = f"export the model as one of {', '.join(label for label in FORMAT_OF if label != INT4)}"
-        raise refusal("format-unsupported", f"the quant_algo {some(unknown)} is not supported", fix, source)
+    if unknown := sorted(metadata.algorithms - BY_LABEL.keys()):
+        return replace(metadata, unknown=f"the quant_algo {first_few(unknown)}")
     return metadata
 
 
 def _require_zero_points(metadata: Metadata, linear: Linear) -> None:
     """Without them, the tensors would pass for a symmetric export."""
-    if linear.format is Format.INT4 and linear.packing and not linear.packing.zero_point:
-        schemes = [group.scheme for group in metadata.groups_of(linear.name) if group.algorithm == INT4]
+    if linear.format.number_type == "int" and not linear.zero_point:
+        schemes = [
+            g.scheme for g in metadata.groups_of(linear.name) if BY_LABEL[g.algorithm] is linear.format
+        ]
         if schemes and all(as_object(scheme.get("weights")).get("symmetric") is False for scheme in schemes):
             message = f"the export is asymmetric, and the checkpoint lacks {linear.name}.weight_zero_point"
             raise refusal("tensor-missing", message, "export the model again", metadata.source)
@@ -160,19 +150,21 @@ def compare_with_tensors(metadata: Metadata, linears: Iterable[Linear]) -> list[
     wrong = []
     for linear in linears:
         _require_zero_points(metadata, linear)
-        declared = FORMAT_OF.get(metadata.declared(linear.name), Format.PLAIN)
+        declared = BY_LABEL.get(metadata.declared(linear.name), PLAIN)
         # The scale of a weight that fits in one block is saved as a scalar.
-        if declared is Format.FP8_BLOCK and max(linear.rows, linear.columns) <= FP8_BLOCK:
+        if declared is FP8_BLOCK and max(linear.rows, linear.columns) <= fp8.BLOCK:
             continue
         # Groups may overlap, and each loader settles that in its own way.
-        if any(FORMAT_OF[group.algorithm] is linear.format for group in metadata.groups_of(linear.name)):
+        if any(BY_LABEL[group.algorithm] is linear.format for group in metadata.groups_of(linear.name)):
             continue
         # ModelOpt never quantizes routers, and before 0.45 didn't list them as excluded.
         if declared is not linear.format and not linear.name.endswith("gate"):
-            wrong.append(f"{linear.name} is {linear.format.value}, not {declared.value}")
+            wrong.append(f"{linear.name} is {linear.format.name}, not {declared.name}")
+    place, fix = metadata.source or f"no {FILE}", "`trtllm-qwen35 convert` writes metadata that agrees"
+    if metadata.unknown:
+        message = f"the metadata names {metadata.unknown}, but the tensors are in a format that we read"
+        return [warning("metadata-mismatch", message, "test the result with `smoke --against BASE`", place)]
     if not wrong:
         return []
-    message = (
-        f"the tensors disagree with the quantization metadata, and the tensors are used: {some(wrong, 2)}"
-    )
-    return [note("metadata-mismatch", message, place=metadata.source or f"no {FILE}")]
+    message = f"the tensors disagree with the quantization metadata, and are used: {first_few(wrong, 2)}"
+    return [warning("metadata-mismatch", message, fix, place)]

@@ -5,19 +5,22 @@ or `mtp`.
 """
 
 import re
+from enum import Enum
 
 # Wrappers nest in any order: Transformers 5.5 tripled `language_model`, and torch.compile and
 # DistributedDataParallel add their own.
 _WRAPPERS = re.compile(r"(?:(?:model|language_model|_orig_mod|module)\.)*")
 _OUTSIDE_THE_DECODER = ("lm_head", "visual", "mtp")
 
-# Tensors that the text model does not use, by canonical name, with the reason.
-UNUSED = (
-    (re.compile(r"visual\."), "vision tower, which text requests do not use"),
-    (re.compile(r"mtp\."), "multi-token prediction head, which only speculation uses"),
-    (re.compile(r".*rotary_emb\.(original_)?inv_freq$"), "rotary frequencies, which the config determines"),
-    (re.compile(r".*\.self_attn\.(k_proj\.|v_proj\.)?[kv]_scale$"), "KV cache scales"),
-)
+
+class Extra(Enum):
+    """The kinds of tensor that the text model does not use. The value matches their canonical names."""
+
+    VISION = re.compile(r"visual\.")
+    MTP = re.compile(r"mtp\.")
+    ROPE_FREQUENCIES = re.compile(r".*rotary_emb\.(original_)?inv_freq$")
+    KV_SCALES = re.compile(r".*\.self_attn\.(k_proj\.|v_proj\.)?[kv]_scale$")
+    ATTENTION_CALIBRATION = re.compile(r".*\.self_attn\.([qkv]_proj\.)?(q_scale|[kv]_bias)$")
 
 
 def canonical(name: str) -> str:
@@ -25,8 +28,8 @@ def canonical(name: str) -> str:
     return rest if rest.startswith(_OUTSIDE_THE_DECODER) else "model." + rest
 
 
-def why_unused(name: str) -> str | None:
-    return next((reason for pattern, reason in UNUSED if pattern.match(name)), None)
+def extra_kind(name: str) -> Extra | None:
+    return next((kind for kind in Extra if kind.value.match(name)), None)
 
 
 def pattern_of(name: str) -> str:

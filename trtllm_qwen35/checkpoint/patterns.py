@@ -2,8 +2,9 @@
 
 import importlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from ..findings import refusal
 from .names import canonical, standard
 
 BUDGET_SECONDS = 2.0
@@ -50,3 +51,18 @@ class Matcher:
             return False
         finally:
             self._seconds_left -= time.thread_time() - start
+
+
+def first_match(keys: Iterable[str], module: str) -> str | None:
+    """As PEFT looks a module up in `alpha_pattern`: each key is an expression for the end of its name."""
+    regex = importlib.import_module("regex")
+    for key in keys:
+        try:
+            if len(key) > _LONGEST or "{" in key:
+                raise ValueError("it is too long, or has a counted repeat")
+            if regex.match(rf"(.*\.)?({key})$", module, timeout=BUDGET_SECONDS):
+                return key
+        except (regex.error, TimeoutError, RecursionError, ValueError) as cause:
+            message = f"the pattern {key!r:.80} can't be matched: {cause}"
+            raise refusal("adapter-invalid", message, "name the modules in alpha_pattern plainly") from None
+    return None

@@ -1,52 +1,32 @@
 """Safetensors headers: where each tensor's bytes are."""
 
-import json
-import math
+import contextlib
 import os
 import struct
 from collections.abc import Mapping
-from operator import itemgetter
+from itertools import accumulate, repeat
+from operator import attrgetter, itemgetter, sub
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..findings import Qwen35Error, refusal, some
-from .files import first_line, read_json
+from pydantic_core import from_json  # quicker than `json`
+
+from ..findings import Qwen35Error, first_few, refusal
+from ..formats.stored import ITEM_BYTES, Stored
+from .files import first_line, lfs_pointer, read_json
+from .names import Extra, canonical, extra_kind
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
-ITEM_BYTES = {
-    "F64": 8, "I64": 8, "U64": 8, "F32": 4, "I32": 4, "U32": 4, "F16": 2, "BF16": 2, "I16": 2, "U16": 2,
-    "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "BOOL": 1,
-}  # fmt: skip
-FLOATS = ("BF16", "F16", "F32")
+LARGEST_SCALE = 65504
+"""With a larger one, weights overflow float16. No trained model comes near it."""
 _LARGE_INDEX_BYTES = 4 << 20
 _AGAIN = "download or export the checkpoint again"
 
 
-class Stored(NamedTuple):
-    """A tensor on disk. A tuple, because a large MoE export has 370,000 of them."""
-
-    name: str
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    nbytes: int
-
-    def rows(self, start: int, count: int) -> "Stored":
-        """Consecutive rows, counting through all leading axes."""
-        width = self.shape[-1] * ITEM_BYTES[self.dtype]
-        shape = (count, self.shape[-1])
-        return Stored(self.name, self.file, self.dtype, shape, self.offset + start * width, count * width)
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.dtype} {list(self.shape)})"
-
-
 def read_scalar(tensor: Stored) -> float:
-    """The value of a one-element scale, which must be positive and finite."""
-    with tensor.file.open("rb", buffering=0) as file:
-        data = os.pread(file.fileno(), tensor.nbytes, tensor.offset)
+    """The value of a one-element scale, which must be positive and must not overflow."""
+    data = tensor.leading_bytes()
     if tensor.dtype == "BF16":
         data = b"\0\0" + data
     (value,) = struct.unpack("<e" if tensor.dtype == "F16" else "<f", data)
@@ -63,10 +43,16 @@ def is_unwritten(tensor: Stored) -> bool:
 
 
 def valid_scale(tensor: Stored, value: float) -> float:
-    if not 0 < value < math.inf:
+    factor = 1 / value if value and tensor.name.endswith("global_scale") else value  # stored as a divisor
+    if not 0 < factor <= LARGEST_SCALE:
         fix = "calibrate and export the model again"
         raise refusal("scale-invalid", f"the scale {tensor.name} is {value}", fix, tensor.file)
     return value
+
+
+def invalid_scales(tensor: Stored) -> Qwen35Error:
+    message = f"the scale {tensor.name} has negative, overflowing or non-finite values"
+    return refusal("scale-invalid", message, "calibrate and export the model again", tensor.file)
 
 
 def _damaged(file: Path, what: str) -> Qwen35Error:
@@ -79,12 +65,11 @@ def _read_header(file: Path) -> tuple[Any, int, int]:
         with file.open("rb") as stream:
             total, start = os.fstat(stream.fileno()).st_size, stream.read(8)
             if start == b"version ":
-                message = f"{file.name} is a Git LFS pointer, not the weights"
-                raise refusal("lfs-pointer", message, "run `git lfs pull` in the checkpoint's folder", file)
+                raise lfs_pointer(file)
             length = int.from_bytes(start, "little")
             if not 2 <= length <= min(total - 8, MAX_HEADER_BYTES):
                 raise _damaged(file, f"is cut short or is no safetensors file ({total} bytes)")
-            return json.loads(stream.read(length)), 8 + length, total
+            return from_json(stream.read(length)), 8 + length, total
     except OSError as cause:
         raise refusal("file-unreadable", first_line(cause), "check the file's permissions", file) from cause
     except (ValueError, RecursionError) as cause:
@@ -100,33 +85,42 @@ def _size_of(dtype: str, shape: tuple[int, ...], limit: int) -> int:
     return nbytes
 
 
+def _described(file: Path, header: dict[str, Any], data_start: int, total: int) -> list[Stored]:
+    """A large export has 370,000 tensors, so this works on whole columns, with no loop in Python."""
+    entries = list(header.values())
+    kinds = list(
+        zip(map(itemgetter("dtype"), entries), map(tuple, map(itemgetter("shape"), entries)), strict=True)
+    )
+    known = {kind: (*kind, _size_of(*kind, total)) for kind in set(kinds)}
+    dtypes, shapes, sizes = zip(*map(known.__getitem__, kinds), strict=True)
+    begins, ends = zip(*map(itemgetter("data_offsets"), entries), strict=True)
+    if set(map(type, begins)) != {int} or tuple(map(sub, ends, begins)) != sizes:
+        raise ValueError
+    offsets = map(data_start.__add__, begins)
+    return list(map(tuple.__new__, repeat(Stored), zip(header, repeat(file), dtypes, shapes, offsets, sizes)))
+
+
 def parse_header(file: Path, header: Any, data_start: int, total: int) -> list[Stored]:
     """The tensors of a header, which must cover the file's data exactly once."""
     if not isinstance(header, dict):
         raise _damaged(file, "has a header that lists no tensors")
     header.pop("__metadata__", None)
-    tensors: list[Stored] = []
-    # This loop runs for every tensor, so it checks each kind once and skips Stored's constructor.
-    kinds: dict[tuple[Any, ...], tuple[str, tuple[int, ...], int]] = {}
-    make = tuple.__new__
-    for name, entry in header.items():
-        try:
-            key, (begin, end) = (entry["dtype"], *entry["shape"]), entry["data_offsets"]
-            if key not in kinds:
-                kinds[key] = (key[0], key[1:], _size_of(key[0], key[1:], total))
-            dtype, shape, nbytes = kinds[key]
-            if type(begin) is not int or end - begin != nbytes:
-                raise ValueError
-        except (KeyError, TypeError, ValueError):
-            raise _damaged(file, f"describes {name} wrongly: {entry!s:.200}") from None
-        tensors.append(make(Stored, (name, file, dtype, shape, data_start + begin, nbytes)))
-    position = data_start
-    for tensor in sorted(tensors, key=itemgetter(4, 5)):
-        if tensor.offset != position:
-            raise _damaged(file, f"has a gap or an overlap at {tensor.name}")
-        position += tensor.nbytes
-    if position != total:
-        raise _damaged(file, f"has {total} bytes, and its header describes {position}")
+    try:
+        tensors = _described(file, header, data_start, total) if header else []
+    except (KeyError, TypeError, ValueError):
+        for name, entry in header.items():  # to name the one at fault
+            try:
+                _described(file, {name: entry}, data_start, total)
+            except (KeyError, TypeError, ValueError):
+                raise _damaged(file, f"describes {name} wrongly: {entry!s:.200}") from None
+        raise
+    ordered = sorted(tensors, key=attrgetter("offset", "nbytes"))
+    *starts, end = accumulate(map(attrgetter("nbytes"), ordered), initial=data_start)
+    if starts != list(map(attrgetter("offset"), ordered)):
+        tensor = next(tensor for tensor, start in zip(ordered, starts, strict=True) if tensor.offset != start)
+        raise _damaged(file, f"has a gap or an overlap at {tensor.name}")
+    if end != total:
+        raise _damaged(file, f"has {total} bytes, and its header describes {end}")
     return tensors
 
 
@@ -161,7 +155,7 @@ def find_shards(folder: Path) -> list[Path]:
         if missing and single.is_file():
             return [single]
         if missing:
-            message = f"{len(missing)} of {len(names)} shards are missing: {some(missing)}"
+            message = f"{len(missing)} of {len(names)} shards are missing: {first_few(missing)}"
             raise refusal("shard-missing", message, _AGAIN, folder)
         if single.is_file() and single.name not in names:  # Transformers would take one, the host both
             message = (
@@ -180,10 +174,30 @@ def find_shards(folder: Path) -> list[Path]:
     return [file for file in found if file.name.startswith("model")] or found
 
 
+def unlisted_files(folder: Path, shards: list[Path]) -> list[Path]:
+    return [file for file in sorted(set(folder.glob("*.safetensors")) - set(shards)) if file.is_file()]
+
+
+def tensors_in(file: Path, sizes: Mapping[Path, int] | None = None) -> list[Stored]:
+    header, data_start, total = _read_header(file)
+    return parse_header(file, header, data_start, (sizes or {}).get(file, total))
+
+
+def _unlisted_mtp_head(files: list[Path], sizes: Mapping[Path, int] | None) -> list[Stored]:
+    """Transformers drops the head when it saves, so quantizers put it back in a file that no index lists."""
+    for file in files:
+        with contextlib.suppress(Qwen35Error):  # such a file may be anything
+            tensors = tensors_in(file, sizes)
+            if tensors and all(extra_kind(canonical(tensor.name)) is Extra.MTP for tensor in tensors):
+                return tensors
+    return []
+
+
 def read_headers(folder: Path, sizes: Mapping[Path, int] | None = None) -> list[Stored]:
     """`sizes` gives the true size of files of which only the header is here."""
-    tensors = []
-    for file in find_shards(folder):
-        header, data_start, total = _read_header(file)
-        tensors += parse_header(file, header, data_start, (sizes or {}).get(file, total))
+    shards, tensors = find_shards(folder), []
+    for file in shards:
+        tensors += tensors_in(file, sizes)
+    if (others := unlisted_files(folder, shards)) and not any("mtp." in tensor.name for tensor in tensors):
+        tensors += _unlisted_mtp_head(others, sizes)
     return tensors

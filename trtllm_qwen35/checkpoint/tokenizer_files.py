@@ -27,13 +27,35 @@ def portable_config(saved: Json) -> Json:
     return config
 
 
-def end_token_ids(folder: Path) -> list[int]:
-    """The tokenizer's end token, and the token with which its chat template ends a turn."""
+def names_qwen2(folder: Path, config: Json) -> bool:
+    """Qwen labels its tokenizer so. Transformers 5 then takes that class's word rule over tokenizer.json's,
+    unless it knows better for the model's type, as it does only for the multimodal ones.
+    """
+    return (
+        str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
+        and (folder / "tokenizer.json").is_file()
+    )
+
+
+def as_its_file_says(folder: Path, config: Json) -> Json:
+    """With a class that has no rules of its own."""
+    if not names_qwen2(folder, config):
+        return config
+    inputs = {"model_input_names": ["input_ids", "attention_mask"]}
+    return inputs | config | {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+def end_token_ids(folder: Path, tokenizer: Json | None = None) -> list[int]:
+    """The tokenizer's end token, and the token with which its chat template ends a turn.
+
+    `tokenizer` is the content of tokenizer.json, for a caller that has read it.
+    """
     config = read_optional_json(folder / CONFIG)
     end = config.get("eos_token")
     wanted = [end.get("content") if isinstance(end, dict) else end]
-    wanted += [_END_OF_TURN] * (_END_OF_TURN in (find_template(folder) or ""))
-    added = read_optional_json(folder / "tokenizer.json").get("added_tokens")
+    if _END_OF_TURN in (find_template(folder) or ""):
+        wanted.append(_END_OF_TURN)
+    added = (tokenizer or read_optional_json(folder / "tokenizer.json")).get("added_tokens")
     if not isinstance(added, list):
         listed = config.get("added_tokens_decoder")
         pairs = listed.items() if isinstance(listed, dict) else ()

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from .. import __version__
+from ..checkpoint.files import unreadable
 from ..findings import Qwen35Error
 from .check import check
 from .convert import convert
@@ -20,6 +21,11 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except Qwen35Error as refused:
             click.echo(str(refused), err=True)
+            ctx.exit(1)
+        except OSError as cause:
+            if cause.filename is None:
+                raise
+            click.echo(str(unreadable(cause)), err=True)
             ctx.exit(1)
 
 

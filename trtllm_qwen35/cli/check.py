@@ -23,7 +23,7 @@ def check(ckpt: str | None, as_json: bool, **settings: Any) -> None:
 
     Without CKPT, describe this installation and everything that is patched.
     """
-    from ..preflight.check import check
+    from ..commands.check.check import check
 
     if ckpt is None and any(value for name, value in settings.items() if name != "strict"):
         raise click.UsageError("These options need a CKPT.")

@@ -2,6 +2,8 @@
 
 import click
 
+from ..hosts.options.values import PARALLEL_FLAGS
+
 # The host parses its own flags, so one that is missing here still reaches it. The tables tell CKPT
 # from a flag's value, and let the embedded engine tell a host's flag from a typo.
 _WITHOUT_VALUE = (
@@ -44,10 +46,8 @@ _WITH_VALUE = (
 )
 # Flags that are spelled otherwise as keys of the options file.
 _KEYS = {
-    "tp_size": ("tensor_parallel_size",),
-    "pp_size": ("pipeline_parallel_size",),
+    **{flag: (key,) for flag, key in PARALLEL_FLAGS.items()},
     "cp_size": ("context_parallel_size",),
-    "ep_size": ("moe_expert_parallel_size",),
     "hf_revision": ("revision",),
     "extra_llm_api_options": ("config",),
     "kv_cache_dtype": ("kv_cache_config", "dtype"),

@@ -10,10 +10,12 @@ from ..checkpoint.files import EXAMPLE_MODEL
 
 Command = Callable[..., Any]
 
+# Each flag's variable, the value that it sets, and its help.
 _SWITCHES = {
-    "--force": ("TRTLLM_QWEN35_FORCE", "Go on despite an error, where that is possible."),
-    "--vision": ("TRTLLM_QWEN35_VISION", "Load the vision tower, and take images."),
-    "--w4a4": ("TRTLLM_QWEN35_W4A4", "On TensorRT-LLM, run weight-only NVFP4 with 4-bit activations."),
+    "--force": ("TRTLLM_QWEN35_FORCE", "1", "Go on despite an error, where that is possible."),
+    "--vision": ("TRTLLM_QWEN35_VISION", "1", "Load the vision tower, and take images."),
+    "--w4a4": ("TRTLLM_QWEN35_W4A4", "1", "On TensorRT-LLM, run weight-only NVFP4 with 4-bit activations."),
+    "--no_humming": ("TRTLLM_QWEN35_HUMMING", "0", "Dequantize weights that only Humming has a kernel for."),
 }
 
 
@@ -30,13 +32,14 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 
 def _set_switch(_: click.Context, parameter: click.Parameter, given: bool) -> None:
     if given:
-        os.environ[_SWITCHES[parameter.opts[0]][0]] = "1"
+        variable, value, _help = _SWITCHES[parameter.opts[0]]
+        os.environ[variable] = value
 
 
 def switch_options(command: Command) -> Command:
     """Each flag sets its environment variable, which is how a switch reaches the host's workers."""
-    for flag, (variable, text) in reversed(_SWITCHES.items()):
-        help_text = f"{text} Sets {variable}=1."
+    for flag, (variable, value, text) in reversed(_SWITCHES.items()):
+        help_text = f"{text} Sets {variable}={value}."
         option = click.option(flag, is_flag=True, expose_value=False, callback=_set_switch, help=help_text)
         command = option(command)
     return command

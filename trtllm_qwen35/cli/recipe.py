@@ -9,6 +9,12 @@ from .target_options import target_options
 @target_options
 @click.option("--max_seq_len", type=click.IntRange(1), metavar="N", help="The context length that you want.")
 @click.option("--mtp", type=click.IntRange(1, 16), metavar="N", help="Speculate N tokens with the MTP head.")
+@click.option("--eagle3", metavar="DRAFT", help="Speculate with this EAGLE3 draft, a folder or a Hub id.")
+@click.option(
+    "--goal",
+    type=click.Choice(["latency", "throughput"]),
+    help="Tune for few users, or for many.  [default: a balance, with a long context]",
+)
 @switch_options
 def recipe(
     ckpt: str,
@@ -18,10 +24,21 @@ def recipe(
     trtllm: str | None,
     max_seq_len: int | None,
     mtp: int | None,
+    eagle3: str | None,
+    goal: str | None,
 ) -> None:
     """Print a commented options file for CKPT that fits, with the command that serves it."""
-    from ..preflight.deployment import Request
-    from ..preflight.recipe import write_recipe
+    from ..commands.deployment import ServingRequest
+    from ..commands.recipe import Goal, write_recipe
 
-    request = Request(ckpt, backend, gpu, trtllm)
-    click.echo(write_recipe(request, tp_size=tp_size or 1, context=max_seq_len, mtp=mtp or 0), nl=False)
+    if mtp and eagle3:
+        raise click.UsageError("--mtp and --eagle3 are two ways to speculate: pass one.")
+    text = write_recipe(
+        ServingRequest(ckpt, backend, gpu, trtllm),
+        tp_size=tp_size,
+        context=max_seq_len,
+        mtp=mtp or 0,
+        eagle3=eagle3,
+        goal=Goal(goal) if goal else None,
+    )
+    click.echo(text, nl=False)

@@ -3,7 +3,7 @@ import sys
 
 import click
 
-from ..proving import LONGEST_TIMEOUT
+from ..commands.smoke import LONGEST_TIMEOUT
 
 
 @click.command()
@@ -17,7 +17,7 @@ from ..proving import LONGEST_TIMEOUT
 )
 def selftest(timeout: int) -> None:
     """Serve the example model on each backend, test it, and print a report to paste."""
-    from ..proving.selftest import selftest as run
+    from ..commands.selftest.selftest import selftest as run
 
     # Dying of these would leave the server running, so they act as Ctrl-C does.
     fatal = [stop for stop in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(stop) is signal.SIG_DFL]

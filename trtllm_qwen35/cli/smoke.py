@@ -5,15 +5,17 @@ from typing import Any
 import click
 
 from ..backends.transformers import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
+from ..commands.smoke import API_KEY_VARIABLE, DEFAULT_LONG_PROMPT, DEFAULT_TIMEOUT, LONGEST_TIMEOUT
 from ..findings import printable
-from ..proving import API_KEY_VARIABLE, DEFAULT_LONG_PROMPT, DEFAULT_TIMEOUT, LONGEST_TIMEOUT
 from .options import checkpoint_argument, checkpoint_source, json_option, switch_options
 from .output import print_findings, print_json
 
 _NEEDS = {
     **dict.fromkeys(("model", "timeout", "long_prompt", "parsers"), ("url",)),
     "tolerance": ("url", "against"),
+    "text": ("against",),
 }
+_INCONCLUSIVE = 3
 
 
 def _check_usage(options: dict[str, Any]) -> None:
@@ -37,6 +39,7 @@ def _check_usage(options: dict[str, Any]) -> None:
 )
 @click.option("--url", help=f"Test this OpenAI-compatible server. Its key goes in {API_KEY_VARIABLE}.")
 @click.option("--against", metavar="BASE", help="Test CKPT against the model that it was exported from.")
+@click.option("--text", metavar="FILE", help="With --against, score this text in place of the built-in one.")
 @click.option("--model", help="The server's name for the model, if not the first that it lists.")
 @click.option(
     "--timeout",
@@ -62,7 +65,7 @@ def _check_usage(options: dict[str, Any]) -> None:
 def smoke(ckpt: str, as_json: bool, **options: Any) -> None:
     """Print CKPT's greedy reply to a prompt, or test a server or an export against a reference."""
     _check_usage(options)
-    from ..proving.smoke import smoke as run
+    from ..commands.smoke.smoke import smoke as run
 
     options["against"] = options["against"] and checkpoint_source(options["against"])
     report = run(ckpt, **options)
@@ -77,5 +80,5 @@ def smoke(ckpt: str, as_json: bool, **options: Any) -> None:
             click.echo(printable(str(part)))
         print_findings(report.findings)
         if options["url"] or options["against"]:
-            click.echo(f"smoke {'passed' if report.ok else 'FAILED'}")
-    sys.exit(0 if report.ok else 1)
+            click.echo(f"smoke {report.verdict}")
+    sys.exit(0 if report.ok else _INCONCLUSIVE if report.inconclusive else 1)

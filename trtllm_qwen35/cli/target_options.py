@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from ..findings import Qwen35Error
-from ..planning.gpus import parse_gpu
-from ..planning.releases import Release
-from ..planning.target import Backend
+from ..hosts.gpus import parse_gpu
+from ..hosts.options.values import Backend
+from ..hosts.releases import Release
 from .options import Command
 
 
@@ -34,7 +34,7 @@ trtllm_option = click.option(
     "--trtllm",
     metavar="VERSION",
     callback=_parsed_by(Release.parse),
-    help="A TensorRT-LLM release, such as 1.2.1.  [default: the installed one]",
+    help="A TensorRT-LLM release, such as 1.2.1, or latest.  [default: the installed one]",
 )
 
 

@@ -1,59 +1,64 @@
-"""Which quantized modules a host with its own Qwen3.5 loads. Read from its source, never run.
-
-No copy of that source carries a release tag, so each threshold is inferred from a merge date.
-"""
+"""Which quantized modules a host with its own Qwen3.5 loads, and under which labels."""
 
 import functools
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..checkpoint import Checkpoint
-from ..checkpoint.formats import NVFP4_GROUP, Format
 from ..checkpoint.layout import LM_HEAD
-from ..checkpoint.metadata import MIXED, WEIGHT_ONLY_NVFP4
-from ..checkpoint.peeking import leading_bytes
-from .labels import FP8, FP8_BLOCKS, FP8_CHANNEL, NVFP4, label_of
-from .releases import Feature, Release
-from .target import Backend, Switches, Target
+from ..checkpoint.metadata import MIXED
+from ..formats import FP8_TENSOR, NVFP4, PLAIN, fp8_block, fp8_channel, fp8_tensor, nvfp4
+from ..hosts import native_releases as since
+from ..hosts.options.values import Backend, Options
+from ..hosts.releases import Release, Since
 from .units import Kind, Unit, group_units
 
-NVFP4_SINCE = Release.parse("1.3.0rc10")
-DENSE_SINCE = Release.parse("1.3.0rc14")
-FP8_DIALECTS_SINCE = Release.parse("1.3.0rc19")
-"""ModelOpt's block scales and compressed-tensors' FP8; also when it began to exclude conv1d itself."""
-MIXED_SINCE = Release.parse(Feature.WEIGHT_ONLY_NVFP4.since)
-FLAT_BLOCK_FP8_SINCE = Release.parse("1.3.0rc24")
-CHANNEL_IN_PROJ_SINCE = Release.parse("1.3.0rc25")
-MIXED_DENSE_MLP_SINCE = Release.parse("1.3.0rc26")
-FP8_IN_PROJ_SINCE = MIXED_COMPRESSED_SINCE = Release.parse("1.3.0rc29")
-CONVERT_DECODES = ", so `convert` decodes them"
 
-# The first release that loads a label, as the checkpoint's one algorithm and among several.
-_Since = dict[str, tuple[Release | None, Release | None]]
-_ALWAYS = Release.parse(Feature.QWEN3_5.since)
-_LINEARS: _Since = {
-    FP8: (_ALWAYS, MIXED_SINCE),
-    FP8_CHANNEL: (_ALWAYS, MIXED_COMPRESSED_SINCE),
-    FP8_BLOCKS: (_ALWAYS, None),
-    NVFP4: (NVFP4_SINCE, MIXED_SINCE),
-    WEIGHT_ONLY_NVFP4: (MIXED_SINCE, MIXED_SINCE),
+class _Loads(NamedTuple):
+    """The first release that loads a label."""
+
+    alone: Since | None = None
+    """As the checkpoint's one algorithm."""
+    mixed: Since | None = None
+
+
+_LINEARS = {
+    fp8_tensor.LABEL: _Loads(since.FIRST, since.MIXED),
+    fp8_channel.LABEL: _Loads(since.FIRST, since.MIXED_CHANNEL),
+    fp8_block.LABEL: _Loads(since.FIRST),
+    nvfp4.LABEL: _Loads(since.NVFP4, since.MIXED),
+    nvfp4.WEIGHT_ONLY_LABEL: _Loads(since.MIXED, since.MIXED),
 }
-_EXPERTS = _LINEARS | {FP8_CHANNEL: (None, None)}
+_EXPERTS = _LINEARS | {fp8_channel.LABEL: _Loads()}
 # Only weight-only entries were at first moved to the dense MLP's name at run time, `mlp.mlp`.
-_DENSE_MLP = _LINEARS | {FP8: (_ALWAYS, MIXED_DENSE_MLP_SINCE), NVFP4: (NVFP4_SINCE, MIXED_DENSE_MLP_SINCE)}
-# The mapper packs these by rows, and raises on a scalar scale that it has no rule for.
-_BA: _Since = {FP8: (None, MIXED_SINCE), FP8_CHANNEL: (CHANNEL_IN_PROJ_SINCE, MIXED_COMPRESSED_SINCE)}
-_QKVZ = _BA | {FP8: (FP8_IN_PROJ_SINCE, MIXED_SINCE), FP8_BLOCKS: (_ALWAYS, None)}
-_HEAD: _Since = {
-    NVFP4: (None, MIXED_SINCE),
-    WEIGHT_ONLY_NVFP4: (None, MIXED_SINCE),
-    FP8_CHANNEL: (None, MIXED_COMPRESSED_SINCE),
+_DENSE_MLP = _LINEARS | {
+    fp8_tensor.LABEL: _Loads(since.FIRST, since.MIXED_DENSE_MLP),
+    nvfp4.LABEL: _Loads(since.NVFP4, since.MIXED_DENSE_MLP),
 }
-_BY_KIND = {Kind.WHOLE: {}, Kind.QKVZ: _QKVZ, Kind.BA: _BA, Kind.EXPERTS: _EXPERTS}
+# The mapper packs these by rows, and raises on a scalar scale that it has no rule for.
+_IN_PROJ_BA = {
+    fp8_tensor.LABEL: _Loads(mixed=since.MIXED),
+    fp8_channel.LABEL: _Loads(since.CHANNEL_IN_PROJ, since.MIXED_CHANNEL),
+}
+_IN_PROJ_QKVZ = _IN_PROJ_BA | {
+    fp8_tensor.LABEL: _Loads(since.FP8_IN_PROJ, since.MIXED),
+    fp8_block.LABEL: _Loads(since.FIRST),
+}
+_HEAD = {
+    nvfp4.LABEL: _Loads(mixed=since.MIXED),
+    nvfp4.WEIGHT_ONLY_LABEL: _Loads(mixed=since.MIXED),
+}
+_BY_KIND = {
+    Kind.REPLICATED: {},
+    Kind.IN_PROJ_QKVZ: _IN_PROJ_QKVZ,
+    Kind.IN_PROJ_BA: _IN_PROJ_BA,
+    Kind.EXPERTS: _EXPERTS,
+}
 
 
 @dataclass(frozen=True)
-class Reading:
+class Labelling:
     """The labelling under which a release keeps the most of a checkpoint quantized."""
 
     mixed: bool
@@ -63,7 +68,7 @@ class Reading:
     """The same under the labelling that the checkpoint has."""
 
 
-def _table(checkpoint: Checkpoint, unit: Unit) -> _Since:
+def _table(checkpoint: Checkpoint, unit: Unit) -> dict[str, _Loads]:
     if unit.name == LM_HEAD:
         return _HEAD
     if ".mlp." in unit.name and not checkpoint.config.num_experts:
@@ -75,30 +80,40 @@ def _scales_differ(unit: Unit) -> bool:
     """The host asserts that fused NVFP4 parts agree. One expert speaks for its layer."""
     parts = unit.parts[:2] if unit.kind is Kind.EXPERTS else unit.parts
     roles = ([part.weight_scale_2 for part in parts], [part.input_scale for part in parts])
-    return any(len({scale and leading_bytes(scale) for scale in role}) > 1 for role in roles)
+    return any(len({scale and scale.leading_bytes() for scale in role}) > 1 for role in roles)
+
+
+def _lacks_input_scales(unit: Unit) -> bool:
+    """Parts that share a kernel have one each, or none has. FP8 experts can't do without."""
+    scaled = {part.input_scale is not None for part in unit.unlike_parts}
+    return len(scaled) > 1 or (scaled == {False} and unit.kind is Kind.EXPERTS and unit.stored is FP8_TENSOR)
 
 
 def _obstacle(checkpoint: Checkpoint, unit: Unit, label: str, release: Release, mixed: bool) -> str:
     first = unit.parts[0]
-    if len({part.format for part in unit.parts}) > 1:
+    if len({part.format for part in unit.unlike_parts}) > 1:
         return "the host fuses these, and their parts are stored in different formats"
-    since = _table(checkpoint, unit).get(label, (None, None))[mixed]
-    if since is None or release < since:
-        where = " in a mixed-precision checkpoint" * mixed
-        return f"the host does not load these as {label}{where}" + (f" before {since}" if since else "")
-    if first.format is Format.NVFP4:
-        if first.group_size != NVFP4_GROUP:
-            return f"the host's NVFP4 needs groups of {NVFP4_GROUP}"
+    if unit.stored in (NVFP4, FP8_TENSOR) and _lacks_input_scales(unit):
+        return "the host needs an activation scale (input_scale) for each of these, and some have none"
+    releases = _table(checkpoint, unit).get(label, _Loads())
+    earliest = releases.mixed if mixed else releases.alone
+    if earliest is None or earliest.lacks(release):
+        where = " in a mixed-precision checkpoint" if mixed else ""
+        when = f" before {earliest}" if earliest else ""
+        return f"the host does not load these as {label}{where}{when}"
+    if first.format is NVFP4:
+        if first.group_size != nvfp4.GROUP:
+            return f"the host's NVFP4 needs groups of {nvfp4.GROUP}"
         if not checkpoint.headers_only and _scales_differ(unit):
             return "the host fuses these, and needs their NVFP4 scales to be equal"
     return ""
 
 
 @functools.lru_cache(maxsize=1)
-def reading(checkpoint: Checkpoint, release: Release) -> Reading:
-    units = group_units(checkpoint, Target(Backend.PYTORCH, switches=Switches()))
-    quantized = [unit for unit in units if any(part.format is not Format.PLAIN for part in unit.parts)]
-    labels = {unit.name: label_of(checkpoint, unit.parts[0]) for unit in quantized}
+def best_labelling(checkpoint: Checkpoint, release: Release) -> Labelling:
+    units = group_units(checkpoint, Backend.PYTORCH, Options())
+    quantized = [unit for unit in units if unit.stored is not PLAIN]
+    labels = {unit.name: checkpoint.label_of(unit.parts[0]) for unit in quantized}
     sizes = {
         unit.name: sum(rows * columns for rows, columns in unit.shapes) * unit.copies for unit in quantized
     }
@@ -114,24 +129,7 @@ def reading(checkpoint: Checkpoint, release: Release) -> Reading:
         return {name: reason for name, reason in found.items() if reason}
 
     declared = checkpoint.metadata.algorithm == MIXED
-    choices = (declared, not declared) if release >= MIXED_SINCE else (False,)
+    choices = (declared, not declared) if since.MIXED.holds(release) else (False,)
     results = {mixed: obstacles(mixed) for mixed in choices}
     best = min(results, key=lambda mixed: sum(sizes[name] for name in results[mixed]))
-    return Reading(best, results[best], results[choices[0]])
-
-
-def why_dequantized(checkpoint: Checkpoint, unit: Unit, target: Target) -> str:
-    """Why the host itself decodes a unit, or would load it only after `convert` has."""
-    assert target.release is not None
-    found, stored = reading(checkpoint, target.release), unit.parts[0].format
-    if obstacle := found.obstacles.get(unit.name):
-        return obstacle + CONVERT_DECODES
-    if unit.name == LM_HEAD:
-        weight_only = label_of(checkpoint, unit.parts[0]) == WEIGHT_ONLY_NVFP4
-        if not weight_only or (target.gpu and target.gpu.sm not in (100, 103)):
-            return "the host keeps lm_head quantized only as weight-only NVFP4 on SM100 and SM103"
-    if unit.kind in (Kind.QKVZ, Kind.BA):
-        fused_as_fp8 = unit.kind is Kind.QKVZ and stored is Format.FP8_TENSOR
-        if stored is Format.FP8_BLOCK or (found.mixed and not fused_as_fp8):
-            return "the host decodes these when it fuses them"
-    return ""
+    return Labelling(best, results[best], results[choices[0]])

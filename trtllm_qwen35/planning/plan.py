@@ -1,16 +1,31 @@
-"""The load plan: for each module, whether it stays quantized and with which scales."""
+"""The load plan: for each module, its kernel and its scales."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Flag, auto
 
 from ..checkpoint import Checkpoint
-from ..checkpoint.formats import Format
-from ..checkpoint.shards import Stored, read_scalar
-from . import kernels, native
-from .releases import Feature
+from ..checkpoint.inventory import Inventory
+from ..checkpoint.shards import read_scalar
+from ..formats import Stored
+from ..hosts.options.values import Backend
+from . import kv_cache
+from .kernel import Provider
+from .kernels import choose_kernel
 from .target import Target
 from .units import Kind, Unit, group_units
 from .vision import why_no_images
+
+
+class Engine(Flag):
+    """Whose model runs, and on what."""
+
+    PYTORCH = auto()
+    AUTODEPLOY = auto()
+    EMBEDDED = auto()
+    LLAMA_CPP = auto()
+    NATIVE_PYTORCH = auto()
+    NATIVE_AUTODEPLOY = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +33,20 @@ class Plan:
     checkpoint: Checkpoint
     target: Target
     units: tuple[Unit, ...]
+
+    @property
+    def engine(self) -> Engine:
+        if self.target.embedded:
+            return Engine.EMBEDDED
+        if self.target.backend is Backend.LLAMA_CPP:
+            return Engine.LLAMA_CPP
+        if self.target.backend is Backend.PYTORCH:
+            return Engine.NATIVE_PYTORCH if self.target.native else Engine.PYTORCH
+        has_its_own = self.target.host.autodeploy_moe and self.checkpoint.config.num_experts
+        return Engine.NATIVE_AUTODEPLOY if has_its_own else Engine.AUTODEPLOY
+
+    def units_of(self, provider: Provider) -> list[Unit]:
+        return [unit for unit in self.units if unit.kernel.provider is provider]
 
     @property
     def dtype(self) -> str:
@@ -32,23 +61,40 @@ class Plan:
     def loads_vision(self) -> bool:
         if self.target.native:
             return (
-                self.checkpoint.has_vision
-                and self.target.has(Feature.VISION)
-                and self.target.options.native_vision
+                self.checkpoint.has_vision and self.target.host.vision and self.target.options.native_vision
             )
         return why_no_images(self.checkpoint, self.target) is None
 
     @property
     def loads_mtp(self) -> bool:
-        return self.target.native and self.target.options.speculation == "MTP" and self.checkpoint.has_mtp
+        return _loads_mtp(self.checkpoint, self.target)
+
+    @property
+    def plain_tensors(self) -> dict[str, Stored]:
+        """What is loaded beside the units."""
+        return {name: t for part in _parts(self.checkpoint, self.target) for name, t in part.plain.items()}
 
     @property
     def fp8_kv_cache(self) -> bool:
-        chosen = self.target.options.kv_dtype
-        return self.checkpoint.metadata.kv_cache == "FP8" if chosen == "auto" else chosen == "fp8"
+        """A native host takes what is asked, even where that can't work."""
+        asked = kv_cache.asks_for_fp8(self.checkpoint, self.target.options)
+        if not asked or not self.target.on_host:
+            return False
+        return self.target.native or not kv_cache.why_no_fp8(self.target)
 
 
-def _with_scales(unit: Unit, read: Callable[[Stored], float]) -> Unit:
+def _loads_mtp(checkpoint: Checkpoint, target: Target) -> bool:
+    return target.backend is Backend.PYTORCH and target.options.speculation == "MTP" and checkpoint.has_mtp
+
+
+def _parts(checkpoint: Checkpoint, target: Target) -> list[Inventory]:
+    """The text model, and the MTP head where it is we who run it."""
+    if _loads_mtp(checkpoint, target) and not target.native:
+        return [checkpoint.tensors, checkpoint.mtp_tensors]
+    return [checkpoint.tensors]
+
+
+def with_scales(unit: Unit, read: Callable[[Stored], float]) -> Unit:
     """A kernel takes one scale where fused parts may each have their own.
 
     The host would re-encode the weights to the largest. We keep their bytes, and multiply each
@@ -67,14 +113,10 @@ def _with_scales(unit: Unit, read: Callable[[Stored], float]) -> Unit:
 
 
 def _decide(checkpoint: Checkpoint, unit: Unit, target: Target) -> Unit:
-    if all(part.format is Format.PLAIN for part in unit.parts):
+    unit = choose_kernel(checkpoint, unit, target)
+    if not unit.kernel.keeps_packed or unit.kind is Kind.EXPERTS:
         return unit
-    if reason := (native if target.native else kernels).why_dequantized(checkpoint, unit, target):
-        return replace(unit, why_dequantized=reason)
-    unit = replace(unit, format=unit.parts[0].format)
-    if unit.kind is Kind.EXPERTS:
-        return unit
-    return _with_scales(unit, (lambda _: 1.0) if checkpoint.headers_only else read_scalar)
+    return with_scales(unit, (lambda _: 1.0) if checkpoint.headers_only else read_scalar)
 
 
 def _fold_up_into_down(units: dict[str, Unit]) -> None:
@@ -92,10 +134,10 @@ def _fold_up_into_down(units: dict[str, Unit]) -> None:
 
 
 def make_plan(checkpoint: Checkpoint, target: Target) -> Plan:
-    units = {unit.name: unit for unit in group_units(checkpoint, target)}
-    if target.options.attention_dp:  # only the experts are divided
-        alone = replace(target, options=replace(target.options, tp_size=1))
-        units |= {unit.name: unit for unit in group_units(checkpoint, alone) if unit.kind is not Kind.EXPERTS}
-    units = {name: _decide(checkpoint, unit, target) for name, unit in units.items()}
+    units = {
+        unit.name: _decide(checkpoint, unit, target)
+        for tensors in _parts(checkpoint, target)
+        for unit in group_units(checkpoint, target.backend, target.options, tensors)
+    }
     _fold_up_into_down(units)
     return Plan(checkpoint, target, tuple(units.values()))

@@ -2,30 +2,12 @@
 
 import os
 from dataclasses import dataclass, field, fields
-from enum import Enum
 
 from ..checkpoint.config import TextConfig
 from ..findings import refusal
-from .releases import Feature, Release
-
-DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-# `trtllm-serve` passes this whether or not the user chose it.
-UNSET_BATCH_SIZE = 2048
-OLDEST_SM = 80
-
-
-class Backend(Enum):
-    PYTORCH = "pytorch"
-    AUTODEPLOY = "_autodeploy"
-    TRANSFORMERS = "transformers"
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    sm: int
-    """Compute capability: 120 for 12.0."""
-    memory_bytes: int
+from ..hosts.capabilities import UNKNOWN_HOST, HostCapabilities
+from ..hosts.gpus import OLDEST_SM, Gpu
+from ..hosts.options.values import DTYPE_BYTES, Backend, Options
 
 
 @dataclass(frozen=True)
@@ -35,15 +17,29 @@ class Switches:
     w4a4: bool = False
     force: bool = False
     vision: bool = False
+    humming: bool = True
 
     @classmethod
     def from_environment(cls) -> "Switches":
-        return cls(**{switch.name: _is_on(f"TRTLLM_QWEN35_{switch.name.upper()}") for switch in fields(cls)})
+        return cls(
+            **{switch.name: _is_on(_variable(switch.name), bool(switch.default)) for switch in fields(cls)}
+        )
+
+    def assignments(self) -> list[str]:
+        """What to put before a command to give it these switches."""
+        changed = [switch.name for switch in fields(self) if getattr(self, switch.name) != switch.default]
+        return [f"{_variable(name)}={int(getattr(self, name))}" for name in changed]
 
 
-def _is_on(variable: str) -> bool:
+def _variable(switch: str) -> str:
+    return f"TRTLLM_QWEN35_{switch.upper()}"
+
+
+def _is_on(variable: str, default: bool) -> bool:
     value = os.environ.get(variable, "").strip().lower()
-    if value in ("", "0", "false", "no", "off"):
+    if not value:
+        return default
+    if value in ("0", "false", "no", "off"):
         return False
     if value in ("1", "true", "yes", "on"):
         return True
@@ -51,62 +47,37 @@ def _is_on(variable: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Options:
-    """The host's options that bear on this model. None means that the user set nothing."""
-
-    tp_size: int = 1
-    pp_size: int = 1
-    cp_size: int = 1
-    ep_size: int = 1
-    attention_dp: bool = False
-    moe_backend: str = "CUTLASS"
-    dtype: str = "auto"
-    state_dtype: str = "auto"
-    kv_dtype: str = "auto"
-    max_batch_size: int | None = None
-    max_num_tokens: int = 8192
-    max_seq_len: int | None = None
-    chunked_prefill: bool = False
-    max_beam_width: int = 1
-    block_reuse: bool | None = None
-    speculation: str | None = None
-    draft_tokens: int = 0
-    captured_layers: tuple[int, ...] | None = None
-    lora: bool = False
-    memory_fraction: float = 0.9
-    graph_padding: bool = False
-    snapshot_interval: int | None = None
-    """Tokens between snapshots of the recurrent state; 0 for snapshots at set offsets only."""
-    native_vision: bool = True
-    """A native host loads the vision tower unless `disable_mm_encoder` is set."""
-
-    @property
-    def head_ranks(self) -> int:
-        """Among how many ranks the heads, and all weights but the experts', are divided."""
-        return 1 if self.attention_dp else self.tp_size
-
-
-@dataclass(frozen=True)
 class Target:
     backend: Backend
     gpu: Gpu | None = None
-    """None plans as if every kernel were there, and leaves memory unchecked."""
-    options: Options = Options()
+    """On a host, None plans as if every kernel were there. For the embedded engine it is the CPU."""
+    options: Options = field(default_factory=Options)
     switches: Switches = field(default_factory=Switches.from_environment)
-    release: Release | None = None
-    """None stands for a classic host: the one that is running us, or any."""
+    host: HostCapabilities = UNKNOWN_HOST
+    rejected: frozenset[str] = frozenset()
+    """The units whose Humming kernel failed its check on this GPU."""
 
     @property
     def native(self) -> bool:
         """Whether the host's own Qwen3.5 runs the checkpoint, and not ours."""
-        return self.backend is Backend.PYTORCH and self.has(Feature.QWEN3_5)
+        return self.backend is Backend.PYTORCH and self.host.native
 
-    def has(self, feature: Feature) -> bool:
-        return self.release is not None and self.release.has(feature)
+    @property
+    def can_chunk(self) -> bool:
+        """Whether the recurrent state is known to last from one chunk of a prompt to the next."""
+        return not self.native or bool(self.host.chunked_state)
+
+    @property
+    def embedded(self) -> bool:
+        return self.backend is Backend.TRANSFORMERS
+
+    @property
+    def on_host(self) -> bool:
+        return self.backend.is_the_hosts
 
     def dtype(self, config: TextConfig) -> str:
         """GPUs too old for the host have no BF16, so the embedded engine uses float16 on them."""
-        old = self.backend is Backend.TRANSFORMERS and self.gpu is not None and self.gpu.sm < OLDEST_SM
+        old = self.embedded and self.gpu is not None and self.gpu.sm < OLDEST_SM
         return "float16" if old and self.options.dtype == "auto" else model_dtype(config, self.options.dtype)
 
 

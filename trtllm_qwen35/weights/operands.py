@@ -1,18 +1,18 @@
-"""Carries out a plan's decision for one unit: the tensors that its kernel takes, in ModelOpt's names."""
+"""The tensors that the host's modules take for a unit, in ModelOpt's names."""
 
 from collections.abc import Iterator
 
 import torch
 
-from ..checkpoint.formats import NVFP4_GROUP, Format, Linear
+from ..formats import FP8_TENSOR, INT4, NVFP4, PLAIN, Format, Linear, nvfp4
 from ..planning.plan import Plan
 from ..planning.units import Kind, Unit
-from . import int4, repack
-from .codecs import dequantize, encoded, kernel_scale
+from . import repack
+from .codecs import dequantize, encoded, int4
 from .reader import Reader
 
 Operands = dict[str, torch.Tensor]
-_PACKERS = {Kind.QKVZ: repack.pack_qkvz, Kind.BA: repack.pack_ba}
+_PACKERS = {Kind.IN_PROJ_QKVZ: repack.pack_qkvz, Kind.IN_PROJ_BA: repack.pack_ba}
 
 
 def _int4(part: Linear, reader: Reader) -> Operands:
@@ -27,29 +27,31 @@ def _int4(part: Linear, reader: Reader) -> Operands:
 
 def _by_rows(part: Linear, runs_as: Format, reader: Reader, dtype: torch.dtype) -> Operands:
     """The operands that have a row for each output, or for each block of outputs."""
-    if runs_as is Format.PLAIN:
+    if runs_as is PLAIN:
         return {"weight": dequantize(part, reader, dtype)}
-    if runs_as is Format.INT4:
+    if runs_as is INT4:
         return _int4(part, reader)
-    operands = {"weight": reader.read(part.weight)}
-    if runs_as is not Format.FP8_TENSOR:
-        scale = kernel_scale(part, reader)
+    stored = encoded(part, reader)
+    operands = {"weight": stored["weight"]}
+    if runs_as is not FP8_TENSOR:
+        scale = stored["scale"]
         # A scale for 32 values is, exactly, the same scale twice for 16.
-        if runs_as is Format.NVFP4 and (repeats := part.group_size // NVFP4_GROUP) > 1:
+        if runs_as is NVFP4 and (repeats := part.group_size // nvfp4.GROUP) > 1:
             scale = scale.view(torch.uint8).repeat_interleave(repeats, dim=1).view(scale.dtype)
         operands["weight_scale"] = scale
     return operands
 
 
 def _scalars(runs_as: Format, weight_scale: float | None, input_scale: float | None) -> Operands:
-    name = "weight_scale_2" if runs_as is Format.NVFP4 else "weight_scale"
+    name = "weight_scale_2" if runs_as is NVFP4 else "weight_scale"
     values = {name: weight_scale, "input_scale": input_scale}
     return {
         key: torch.tensor(value, dtype=torch.float32) for key, value in values.items() if value is not None
     }
 
 
-def _arrange(plan: Plan, unit: Unit, parts: list[Operands]) -> list[Operands]:
+def arrange(plan: Plan, unit: Unit, parts: list[Operands]) -> list[Operands]:
+    """Orders the parts' rows so that each rank's are a run of each result."""
     config = plan.checkpoint.config
     if unit.kind in _PACKERS:
         first, second = parts
@@ -62,16 +64,16 @@ def _arrange(plan: Plan, unit: Unit, parts: list[Operands]) -> list[Operands]:
 
 def linear_operands(plan: Plan, unit: Unit, reader: Reader, dtype: torch.dtype) -> list[Operands]:
     """For all ranks. Parts that the host concatenates itself stay apart, and are not copied."""
-    parts = _arrange(plan, unit, [_by_rows(part, unit.format, reader, dtype) for part in unit.parts])
+    parts = arrange(plan, unit, [_by_rows(part, unit.runs_as, reader, dtype) for part in unit.parts])
     scales = (scale and unit.parts[0].factor(scale) for scale in (unit.weight_scale, unit.input_scale))
-    scalars = _scalars(unit.format, *scales)
+    scalars = _scalars(unit.runs_as, *scales)
     return [part | scalars for part in parts]
 
 
 def output_factors(plan: Plan, unit: Unit, rank: int) -> torch.Tensor:
     """`unit.output_factors`, one for each of a rank's outputs."""
     pairs = zip(unit.parts, map(unit.parts[0].factor, unit.output_factors), strict=True)
-    parts = _arrange(plan, unit, [{"factor": torch.full((part.rows,), factor)} for part, factor in pairs])
+    parts = arrange(plan, unit, [{"factor": torch.full((part.rows,), factor)} for part, factor in pairs])
     return torch.cat([part["factor"].chunk(plan.target.options.tp_size)[rank] for part in parts])
 
 
@@ -79,14 +81,14 @@ def expert_operands(unit: Unit, reader: Reader, dtype: torch.dtype) -> Iterator[
     """Gate, up and down of each expert in turn."""
     for start in range(0, len(unit.parts), 3):
         parts = unit.parts[start : start + 3]
-        operands = [_by_rows(part, unit.format, reader, dtype) for part in parts]
-        if unit.format in (Format.FP8_TENSOR, Format.NVFP4):
+        operands = [_by_rows(part, unit.runs_as, reader, dtype) for part in parts]
+        if unit.runs_as in (FP8_TENSOR, NVFP4):
             gate, up, down = (p.factor(reader.scalar(scale)) for p in parts if (scale := p.tensor_scale))
             *inputs, hidden = (p.factor(reader.scalar(p.input_scale)) for p in parts if p.input_scale)
             # The kernels take one scale for gate and up. An expert is linear in `up`, so the
             # difference moves to `down`, and no weight is re-encoded.
             factor = up / gate
-            shared = _scalars(unit.format, gate, max(inputs))
-            scalars = (shared, shared, _scalars(unit.format, down * factor, hidden / factor))
+            shared = _scalars(unit.runs_as, gate, max(inputs))
+            scalars = (shared, shared, _scalars(unit.runs_as, down * factor, hidden / factor))
             operands = [rows | more for rows, more in zip(operands, scalars, strict=True)]
         yield operands

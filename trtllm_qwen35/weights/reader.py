@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.files import first_line
-from ..checkpoint.shards import Stored, valid_scale
+from ..checkpoint.shards import valid_scale
 from ..findings import refusal
+from ..formats import Stored, Table
 
 DTYPES = {
     "F32": torch.float32,
@@ -15,6 +16,8 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
 }
 
 
@@ -37,6 +40,10 @@ class Reader:
             return self._files[file]
 
     def read(self, tensor: Stored) -> torch.Tensor:
+        if isinstance(tensor, Table):
+            from .codecs import dequantize  # which reads through this class
+
+            return dequantize(tensor.linear, self, DTYPES[tensor.dtype])
         data = self._bytes(tensor.file)[tensor.offset : tensor.offset + tensor.nbytes]
         dtype = DTYPES[tensor.dtype]
         if tensor.offset % dtype.itemsize:  # the format allows this, though few writers do it

@@ -1,21 +1,25 @@
 """The host's import and AutoDeploy's export beside each release of Transformers."""
 
+import gc
 import importlib
 import pkgutil
+import types
 from unittest import mock
 
 import pytest
 import torch
 
 from tests.fixtures import expected, made, relative_error
-from tests.host import scenarios
+from tests.host import releases, scenarios
 from tests.host.autodeploy.scenarios import examined
 from tests.host.conftest import HostProcess, RemoteError
-from trtllm_qwen35.compat import adapters, report
-from trtllm_qwen35.compat.report import State
+from trtllm_qwen35.hosts import patch_table, patching
+from trtllm_qwen35.hosts.adapters import report
+from trtllm_qwen35.hosts.adapters import table as adapters
+from trtllm_qwen35.hosts.adapters.adapter import State
 
 AUTODEPLOY = "tensorrt_llm._torch.auto_deploy"
-BACKENDS = ("pytorch", "autodeploy")
+TABLES = (patch_table.PYTORCH, patch_table.AUTODEPLOY)
 BAMBA = "bamba export patch"
 SINCE_5_2 = {
     "model types",
@@ -27,13 +31,14 @@ SINCE_5_2 = {
 }
 SINCE_5_5 = SINCE_5_2 | {"HybridMambaAttentionDynamicCache"}
 ADAPTED = {
-    "4.56.0": set(),
+    releases.OLDEST_TRANSFORMERS: set(),
     "4.57.3": {"model types"},
     "5.2.0": SINCE_5_2,
     "5.3.0": SINCE_5_2,
     "5.5.4": SINCE_5_5,
     None: SINCE_5_5 | {"Qwen2_5_VisionRotaryEmbedding", "position_ids_in_meshgrid"},
 }
+DATACLASS_CONFIGS = ("5.5.4", None)
 
 
 def export_bamba():
@@ -53,23 +58,30 @@ def export_bamba():
         owners = (modeling, modeling.BambaMixer, modeling.BambaModel)
         before = [dict(vars(owner)) for owner in owners]
         graph = torch_export_to_gm(model, kwargs=inputs)
-        assert "torch_ssm_transform" in graph.code
+        assert "auto_deploy.torch_ssm" in graph.code
         return relative_error(graph(**inputs)[0], eager), before == [dict(vars(owner)) for owner in owners]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("transformers", ADAPTED, ids=lambda version: version or "installed")
 def test_each_transformers(tree, transformers):
+    adapted = ADAPTED[transformers]
+    if not releases.has_own_qwen3_next_config(tree):
+        if transformers == releases.OLDEST_TRANSFORMERS:
+            pytest.skip("this release can't be imported under a Transformers so old")
+        if transformers == releases.unaided_transformers(tree):
+            adapted = set()
+    if transformers in DATACLASS_CONFIGS and releases.has_a_config_with_a_mutable_default(tree):
+        adapted = adapted | {"mutable defaults"}
     folder = made("moe-vlm-recipe")
     with HostProcess(tree, transformers) as host:
         rows = host.call(report.describe)
+        errors = host.call(scenarios.errors_of, folder, *expected(folder))
+        assert scenarios.within(errors), errors
         assert [row for row in rows if row.state is State.CANNOT_ADAPT] == []
-        assert {row.name for row in rows if row.state is State.ADAPTED} == ADAPTED[transformers]
-        for errors in (
-            host.call(examined, folder, *expected(folder))[0],
-            host.call(scenarios.errors_of, folder, *expected(folder)),
-        ):
-            assert scenarios.within(errors), errors
+        assert {row.name for row in rows if row.state is State.ADAPTED} == adapted
+        errors, _, _ = host.call(examined, folder, *expected(folder))
+        assert scenarios.within(errors), errors
         error, restored = host.call(export_bamba)
         assert error < 1e-5 and restored
 
@@ -89,15 +101,22 @@ def test_without_the_bamba_adapter_the_original_error_is_back(tree):
     assert "'BambaModel' has no attribute '_update_causal_mask'" in raised.value.traceback
 
 
-def wrapped_in_the_host():
-    """What each backend's table wraps. A name in `PATCHED` that the host lacks raises."""
+def wrapped_functions():
+    """Those of the host, at any depth, that `patching.wrap` has replaced."""
     importlib.import_module(AUTODEPLOY)
-    tables = (importlib.import_module(f"trtllm_qwen35.backends.{name}.registry") for name in BACKENDS)
-    wrappers = [row for table in tables for row in table.WRAPPERS]
-    for name in report.PATCHED:
-        pkgutil.resolve_name(f"tensorrt_llm.{name}")
-    return {f"{owner.__module__}.{owner.__name__}.{name}" for owner, name, _ in wrappers}
+    for path in patch_table.PATCHED:
+        pkgutil.resolve_name(f"tensorrt_llm.{path}")  # which raises if the host lacks it
+    gc.unfreeze()
+    functions = (value for value in gc.get_objects() if type(value) is types.FunctionType)
+    wrapped = [
+        f for f in functions if f.__code__.co_filename == patching.__file__ and hasattr(f, "__wrapped__")
+    ]
+    return {f.__qualname__ for f in wrapped if f.__module__.startswith("tensorrt_llm")}
 
 
 def test_the_list_of_patches_is_whole(host):
-    assert host.call(wrapped_in_the_host) <= {f"tensorrt_llm.{name}" for name in report.PATCHED}
+    wrapped = host.call(wrapped_functions)
+    listed = {
+        patch.symbol.partition(":")[2].rpartition(".")[2] for table in TABLES for patch in table.patches
+    }
+    assert len(wrapped) > 10 and {name.rpartition(".")[2] for name in wrapped} <= listed

@@ -7,11 +7,12 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.fixtures import edited, made, relative_error
-from tests.host import rig
+from tests.host import releases, rig
 from tests.host.autodeploy.scenarios import QUICK, loaded
 from tests.host.conftest import RemoteError, Server
 from tests.host.other_models import make_llama, reference_logits
 from tests.host.pytorch.test_serving import assert_knows_the_answers, chat
+from tests.host.rig.autodeploy import worker_arguments
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 
 
@@ -21,29 +22,35 @@ def front_end(folder, **options):
     from tensorrt_llm._torch.auto_deploy import LLM
 
     llm = LLM(str(folder), executor_cls=mock.Mock(), **options)
-    args, params = llm.args.get_pytorch_backend_config(), llm._prepare_sampling_params(SamplingParams())
-    names = ("model_factory", "max_batch_size", "max_seq_len", "max_num_tokens", "free_mem_ratio")
+    args, params = worker_arguments(llm.args), llm._prepare_sampling_params(SamplingParams())
+    names = ("model_factory", "max_batch_size", "max_seq_len", "max_num_tokens")
     return {name: getattr(args, name) for name in names} | {
+        "cache_share": getattr(args, "free_mem_ratio", args.kv_cache_config.free_gpu_memory_fraction),
         "reuse": args.kv_cache_config.enable_block_reuse,
         "stops": {params.end_id, *(params.stop_token_ids or ())},
         "model_kwargs": args.model_kwargs,
     }
 
 
-def test_defaults(host):
+def test_defaults(host, tree):
     chosen = host.call(front_end, made("dense-vlm-bf16"), max_batch_size=2048, max_seq_len=None)
-    wanted = {"max_batch_size": 256, "max_seq_len": 4096, "max_num_tokens": 8192, "free_mem_ratio": 0.8}
+    wanted = {"max_batch_size": 256, "max_seq_len": 4096, "max_num_tokens": 8192}
+    wanted["cache_share"] = 0.8 if releases.has_free_mem_ratio(tree) else 0.9  # the latter is the host's own
     assert chosen.items() >= (wanted | {"reuse": False}).items()
     assert "of float32 recurrent state" in host.output and "never run on a GPU" in host.output
 
 
-def test_choices_are_kept(host, tmp_path):
+def test_choices_are_kept(host, tree, tmp_path):
     (tmp_path / "more.yaml").write_text("max_batch_size: 3")
-    given = {"max_seq_len": 512, "max_num_tokens": 128, "free_mem_ratio": 0.0}
+    given = {"max_seq_len": 512, "max_num_tokens": 128}
     cache = {"mamba_ssm_cache_dtype": "bfloat16"}
     options = {"yaml_extra": [tmp_path / "more.yaml"], "kv_cache_config": cache, "tensor_parallel_size": 1}
+    if releases.has_free_mem_ratio(tree):
+        options["free_mem_ratio"] = 0.0
+    else:
+        cache["free_gpu_memory_fraction"] = 0.0
     chosen = host.call(front_end, made("dense-vlm-bf16"), **given, **options)
-    assert chosen.items() >= (given | {"max_batch_size": 3}).items()
+    assert chosen.items() >= (given | {"max_batch_size": 3, "cache_share": 0.0}).items()
     assert "warning[prompt-limit]" in host.output and "of bfloat16 recurrent state" in host.output
 
 
@@ -55,8 +62,12 @@ def test_stop_tokens_are_the_union(host, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("dense-vlm-bf16", {"tensor_parallel_size": 2}, "--backend pytorch --tp_size 2"),
-        ("dense-vlm-bf16", {"world_size": 2}, "--backend pytorch --tp_size 2"),
+        ("dense-vlm-bf16", {"tensor_parallel_size": 2}, "fix: --backend pytorch; or tensor_parallel_size: 1"),
+        (
+            "dense-vlm-bf16",
+            {"world_size": 2},
+            "fix: --backend pytorch, and remove world_size, and tensor_parallel_size: 2",
+        ),
         ("dense-vlm-bf16", {"kv_cache_config": {"enable_block_reuse": True}}, r"error\[block-reuse"),
         ("dense-vlm-bf16", {"mode": "transformers"}, "mode: graph"),
         ("dense-vlm-bf16", {"colour": 1}, "invalid argument: colour"),
@@ -110,6 +121,7 @@ def test_other_models_take_the_stock_path(host, tmp_path):
     assert relative_error(host.call(stock_logits, folder, ids), reference_logits(folder, ids)) < 1e-4
 
 
+@pytest.mark.slow
 def test_plain_trtllm_serve_under_the_transformers_of_the_report(tree):
     """No YAML at all, an NVFP4 checkpoint, and the Transformers that gave "Patch bamba failed to apply"."""
     with Server(tree, EXAMPLE_MODEL, "--backend", "_autodeploy", transformers="5.3.0") as server:

@@ -1,4 +1,4 @@
-"""Where the AutoDeploy of later releases differs from 1.2.0rc1's, on doubles of its interface."""
+"""Where the AutoDeploy of later releases differs from 1.2.0rc1's. Doubles stand in for what no tree has."""
 
 import importlib
 import types
@@ -7,8 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.fixtures import made, relative_error
+from tests.fixtures import made
+from tests.host import releases
+from tests.host.autodeploy.scenarios import loaded
 from tests.host.conftest import RemoteError
+from trtllm_qwen35.hosts import patch_table
 
 
 def ours(name):
@@ -16,48 +19,26 @@ def ours(name):
     return importlib.import_module(f"trtllm_qwen35.backends.{name}")
 
 
-def with_standard_metadata():
-    """From 1.2.1, ops get the host's own buffers, whose ends hold what earlier batches left."""
-    state, ops = ours("autodeploy.state"), ours("autodeploy.ops")
-    metadata = {
-        "cu_seqlen": torch.tensor([0, 3, 8, 8, 2], dtype=torch.int32),
-        "slot_idx": torch.tensor([2, 0, 2, 1]),
-        "use_initial_states": torch.tensor([False, False, True, True]),
-    }
-    torch.manual_seed(0)
-    q, k, v, a, b = *torch.randn(2, 1, 8, 1, 16), torch.randn(1, 8, 2, 16), *torch.randn(2, 1, 8, 2)
-    cases = (
-        (state.Convolution, ops.convolution, [torch.randn(1, 8, 6)], [torch.randn(6, 1, 4)], (6, 3), []),
-        (state.DeltaRule, ops.delta_rule, [q, k, v, a, b], list(torch.randn(2, 2)), (2, 16, 16), ["float32"]),
-    )
-    errors = []
-    for descriptor, stateless, inputs, weights, shape, constants in cases:
-        given = [metadata[name] for name in descriptor.get_standard_metadata_args()]
-        packed = descriptor.get_cached_attention_op()(*inputs, *weights, *given, torch.ones(5, *shape))
-        spans = (slice(0, 3), slice(3, 8))
-        apart = [stateless(*(x[:, span] for x in inputs), *weights, *constants) for span in spans]
-        errors.append(relative_error(packed, torch.cat(apart, 1)))
-    return errors
-
-
-def test_standard_metadata(host):
-    assert all(error < 1e-5 for error in host.call(with_standard_metadata))
-
-
-def state_allocations():
-    state = ours("autodeploy.state")
+def state_where_the_host_counts_the_slots():
     sequences = types.SimpleNamespace(max_batch_size=4, max_state_slots=7, device="cpu")
-    tensor = state._per_slot(2, 3, dtype=torch.float32)(sequences)
-
-    def handler(*shape, dtype):
-        return types.SimpleNamespace(allocate=lambda info: torch.full((7, *shape), torch.nan, dtype=dtype))
-
-    with mock.patch.object(state.attention_interface, "StateResourceHandler", handler, create=True):
-        return tensor, state._per_slot(2, 3, dtype=torch.float32).allocate(sequences)
+    return ours("autodeploy.state")._zeros((2, 3), torch.float32, sequences)
 
 
-def test_state_slots_and_resource_handlers(host):
-    assert all(torch.equal(tensor, torch.zeros(7, 2, 3)) for tensor in host.call(state_allocations))
+def test_state_slots(host):
+    assert torch.equal(host.call(state_where_the_host_counts_the_slots), torch.zeros(7, 2, 3))
+
+
+def state_from_a_resource_handler():
+    state = ours("autodeploy.state")
+    sequences = state.attention_interface.SequenceInfo(max_seq_len=8, max_batch_size=6)
+    with mock.patch.object(torch, "empty", lambda *shape, **options: torch.full(shape, torch.nan, **options)):
+        return state._per_slot(2, 3, dtype=torch.float32).allocate(sequences)
+
+
+def test_resource_handlers_give_zeros(host, tree):
+    if not releases.has_resource_handlers(tree):
+        pytest.skip("this release has no resource handlers")
+    assert torch.equal(host.call(state_from_a_resource_handler), torch.zeros(7, 2, 3))
 
 
 def with_the_hosts_delta_rule(folder):
@@ -73,11 +54,29 @@ def test_a_host_with_its_own_ops(host):
     assert host.call(with_the_hosts_delta_rule, made("dense-vlm-nvfp4-kv")) == (steps, {"dtype": "fp8"}, 272)
 
 
+def slots_cleared_for_the_hosts_ops(folder):
+    """A one-token prompt, a longer one and a one-token last chunk, in slots that all hold something."""
+    with loaded(folder) as engine, torch.inference_mode():
+        engine.step({1: [3, 4, 5]})
+        with mock.patch.object(ours("autodeploy.ops"), "host_delta_rule_arguments", lambda: ("q",)):
+            engine.prepare({2: [6], 1: [7], 3: [8, 9]}, as_context={1})
+        states = [cache for name, cache in engine.caches.items() if "qwen35" in name]
+        return [[slot for slot, state in enumerate(cache) if not state.any()] for cache in states]
+
+
+def test_a_one_token_prompt_gets_a_clear_slot_where_the_hosts_ops_run(host, tree):
+    if not releases.has_resource_handlers(tree):
+        pytest.skip("every release with a gated-delta op has resource handlers")
+    assert host.call(slots_cleared_for_the_hosts_ops, made("dense-vlm-bf16")) == [[1]] * 6
+
+
 def on_a_host_that_lacks_a_symbol(folder):
     registration = ours("registration")
     llm = importlib.import_module("tensorrt_llm._torch.auto_deploy.llm").LLM
     with (
-        mock.patch.object(registration, "AUTODEPLOY_NEEDS", ("_torch.auto_deploy.llm:LLM.renamed",)),
+        mock.patch.object(
+            patch_table, "AUTODEPLOY", patch_table.BackendPatches((), ("_torch.auto_deploy.llm:LLM.renamed",))
+        ),
         mock.patch.object(llm, "__init__", lambda *args: None),
     ):
         registration.register_autodeploy()

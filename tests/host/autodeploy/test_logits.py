@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from tests.fixtures import NAMES, edited, expected, made, relative_error
+from tests.host import releases
 from tests.host.autodeploy.scenarios import examined, loaded, start
 from tests.host.conftest import RemoteError
-from tests.host.scenarios import within
+from tests.host.scenarios import HUMMING, within
 from tests.reference import transformers_logits
 
 F32, FP8, PACKED = torch.float32, torch.float8_e4m3fn, torch.uint8
@@ -20,8 +21,8 @@ KEPT = {
     "moe-vlm-bf16": {"experts": F32},
     "dense-text-fp8": {"up_proj": FP8},
     "dense-vlm-nvfp4-mlp": {"up_proj": PACKED, "q_proj": F32},
-    "dense-text-fp8-block": {"up_proj": F32},
-    "dense-vlm-nvfp4-mlp-wo": {"up_proj": F32},
+    "dense-text-fp8-block": {"up_proj": HUMMING},
+    "dense-vlm-nvfp4-mlp-wo": {"up_proj": HUMMING},
 }
 EVERY_RUN = ("dense-vlm-mixed", "moe-text-fp8", "moe-text-nvfp4")
 WHOLE_PIPELINE = ("dense-text-fp8", "dense-vlm-nvfp4-mlp", "moe-vlm-bf16", "moe-vlm-recipe")
@@ -38,6 +39,20 @@ def test_every_kind_of_batch(host, name):
     assert within(errors), errors
     assert dtypes.items() >= KEPT.get(name, {}).items()
     assert ops >= CACHED | {"auto_deploy.flashinfer_attention_mha_with_cache"}
+
+
+def with_prompts_in_the_order_given(folder):
+    from trtllm_qwen35.backends.autodeploy import one_token_prompts
+
+    with mock.patch.object(one_token_prompts, "watch"):
+        return examined(folder, *expected(folder))[0]
+
+
+def test_left_ahead_of_a_longer_one_a_one_token_prompt_misaligns_the_batch(host, tree):
+    if not releases.takes_one_token_for_a_decode(tree):
+        pytest.skip("this release does not tell prompts from decodes by their lengths")
+    errors = host.call(with_prompts_in_the_order_given, made("dense-vlm-bf16"))
+    assert errors["prefill"] < 1e-4 and not errors["mixed"] < 1e-4
 
 
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -126,7 +141,9 @@ def padded_decode(folder):
         return relative_error(engine.step({1: ids[9:10]})[1], logits[0, 9])
 
 
-def test_graph_padding_leaves_waiting_requests_alone(host):
+def test_graph_padding_leaves_waiting_requests_alone(host, tree):
+    if releases.pads_graphs_with_a_request(tree):
+        pytest.skip("this release has mended the fault: its padding rows have a slot of their own")
     assert host.call(padded_decode, made("dense-vlm-bf16")) < 1e-4
 
 

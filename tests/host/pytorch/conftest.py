@@ -5,12 +5,6 @@ import pytest
 from tests.host.rig.process import HostGroup
 
 
-@pytest.fixture(scope="session")
-def two_ranks(tree):
-    with contextlib.closing(HostGroup(tree, 2)) as group:
-        yield group
-
-
 @pytest.fixture(scope="module")
 def four_ranks(tree):
     with contextlib.closing(HostGroup(tree, 4)) as group:

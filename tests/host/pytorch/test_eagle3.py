@@ -6,7 +6,7 @@ import torch
 from tests.fixtures import expected, made, relative_error
 from tests.fixtures.deep import BF16_NAMES, deep, hidden_states
 from tests.host.conftest import RemoteError
-from tests.host.scenarios import loaded
+from tests.host.scenarios import largest, serving, submits_requests
 
 LENGTHS = (70, 9)
 # Layers 3 and 7 have full attention, and the others linear attention.
@@ -20,9 +20,9 @@ def _save(folder, output, layers, **options):
     # As `trtllm-serve` reads it from YAML.
     settings = {"decoding_type": "SaveState", "output_directory": str(output), "write_interval": len(LENGTHS)}
     config = DecodingBaseConfig.from_dict(settings | {"eagle3_layers_to_capture": layers})
-    with loaded(folder, speculative_config=config, **options) as engine:
-        for length in LENGTHS:
-            engine.llm.generate(expected(folder)[0][0, :length].tolist(), SamplingParams(max_tokens=1))
+    with serving(folder, speculative_config=config, **options) as llm:
+        for length in LENGTHS if submits_requests(llm) else ():
+            llm.generate(expected(folder)[0][0, :length].tolist(), SamplingParams(max_tokens=1))
 
 
 def assert_saved(output, folder, layers):
@@ -34,7 +34,7 @@ def assert_saved(output, folder, layers):
         # Transformers lists the embeddings first, and the final norm's output last.
         wanted = [*(states[layer + 1] for layer in layers), states[-1]]
         errors = [relative_error(a, b[:length]) for a, b in zip(saved, wanted, strict=True)]
-        print("largest error", max(errors))
+        print("largest error", largest(errors))
         assert all(error < 1e-4 for error in errors), errors
 
 

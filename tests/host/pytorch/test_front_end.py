@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tests.fixtures import edited, made
+from tests.host import releases
 from tests.host.conftest import RemoteError
-from tests.host.scenarios import loaded, start
+from tests.host.scenarios import loaded, serving, start
 from trtllm_qwen35.planning.memory import RESERVE_BYTES
 
 DENSE = "dense-vlm-nvfp4-mlp"
@@ -18,26 +19,54 @@ STATE = (
 
 
 def _settings(folder, **options):
-    with loaded(folder, **{"dtype": "auto", **options}) as engine:
+    with loaded(folder, **{"dtype": "auto", "attn_backend": "TRTLLM", **options}) as engine:
         graphs = engine.args.cuda_graph_config
         return {
             "slots": len(engine.cache.get_ssm_states(0)),
             "reuse": engine.args.kv_cache_config.enable_block_reuse,
             "padding": graphs.enable_padding,
+            "fraction": engine.args.kv_cache_config.free_gpu_memory_fraction,
+            "fp8_cache": engine.model.model_config.quant_config.layer_quant_mode.has_fp8_kv_cache(),
             "dtype": engine.model.lm_head.weight.dtype,
         }
 
 
-@pytest.mark.parametrize(("asked", "slots"), [(None, 16), (2048, 16), (40, 40)])
+@pytest.mark.parametrize(("asked", "slots"), [(None, 16), (2048, 16), (20, 20)])
 def test_batch_size_fits_unless_the_user_chose_it(host, asked, slots):
     gpu = {"gpu_bytes": RESERVE_BYTES + 2**21 + 60 * STATE}
     settings = host.call(_settings, made(DENSE), max_batch_size=asked, rig=gpu)
     assert (settings["slots"], settings["reuse"]) == (slots, False)
 
 
-def test_graph_padding_is_turned_off_and_said(host):
-    assert not host.call(_settings, made(DENSE), cuda_graph_config={"enable_padding": True})["padding"]
-    assert "warning[graph-padding]" in host.output
+def test_the_kv_cache_leaves_room_for_a_mixed_step(host):
+    gpu = {"gpu_bytes": RESERVE_BYTES + 2**21 + 60 * STATE}
+    options = {"kv_cache_config": {"free_gpu_memory_fraction": 0.9}, "rig": gpu}
+    assert host.call(_settings, made(DENSE), max_batch_size=1, **options)["fraction"] == 0.9
+    assert host.call(_settings, made(DENSE), max_batch_size=20, **options)["fraction"] < 0.5
+    assert "warning[memory-headroom]" in host.output
+
+
+@pytest.mark.parametrize(
+    ("sm", "options", "fp8"),
+    [
+        (120, {}, True),
+        (120, {"enable_chunked_prefill": True}, False),
+        (120, {"enable_chunked_prefill": True, "kv_cache_config": {"dtype": "fp8"}}, False),
+        (90, {"enable_chunked_prefill": True}, True),
+        (86, {}, False),
+    ],
+)
+def test_a_declared_fp8_cache_reaches_the_worker_only_where_attention_reads_it(host, sm, options, fp8):
+    settings = host.call(
+        _settings, made("dense-vlm-nvfp4-kv"), rig={"sm": sm}, attn_backend="TRTLLM", **options
+    )
+    assert settings["fp8_cache"] == fp8 and ("no attention kernel" in host.output) != fp8
+
+
+def test_graph_padding_is_turned_off_and_said_unless_it_is_safe(host, tree):
+    safe = releases.gives_padding_rows_free_slots(tree)
+    assert host.call(_settings, made(DENSE), cuda_graph_config={"enable_padding": True})["padding"] == safe
+    assert ("warning[graph-padding]" in host.output) == (not safe)
 
 
 def test_a_float32_save_runs_in_bf16(host, tmp_path):
@@ -47,10 +76,10 @@ def test_a_float32_save_runs_in_bf16(host, tmp_path):
 
 def _start_without_reading(folder, speculate=False, **options):
     from tensorrt_llm.executor import GenerationExecutor
-    from tensorrt_llm.llmapi import NGramDecodingConfig
+    from tensorrt_llm.llmapi import MTPDecodingConfig
 
     if speculate:
-        options["speculative_config"] = NGramDecodingConfig(max_draft_len=2, max_matching_ngram_size=2)
+        options["speculative_config"] = MTPDecodingConfig(use_mtp_vanilla=True)
     with mock.patch.object(GenerationExecutor, "create", side_effect=AssertionError("a worker was started")):
         start(folder, dtype="auto", **options)
 
@@ -59,7 +88,7 @@ def _start_without_reading(folder, speculate=False, **options):
     ("name", "options", "words"),
     [
         ("dense-text-nvfp4-awq", {}, ["error[awq-damaged]", "NVFP4_MLP_ONLY_CFG"]),
-        (DENSE, {"speculate": True}, ["error[speculation-unsupported]", "remove speculative_config"]),
+        (DENSE, {"speculate": True}, ["error[speculation-unsupported]", "use_mtp_vanilla: false"]),
         (DENSE, {"kv_cache_config": {"enable_block_reuse": True}}, ["enable_block_reuse: false"]),
         (DENSE, {"max_beam_width": 2}, ["error[beam-search-unsupported]"]),
         (DENSE, {"rig": {"gpu_bytes": RESERVE_BYTES + 2**20}}, ["error[weights-too-large]"]),
@@ -105,8 +134,8 @@ def test_no_tokenizer_stops_the_start_instead_of_every_request(host, tmp_path):
 def _generate(folder, prompt_ids, **sampling):
     from tensorrt_llm import SamplingParams
 
-    with loaded(folder) as engine:
-        output = engine.llm.generate(prompt_ids, SamplingParams(max_tokens=6, **sampling)).outputs[0]
+    with serving(folder) as llm:
+        output = llm.generate(prompt_ids, SamplingParams(max_tokens=6, **sampling)).outputs[0]
         return list(output.token_ids), output.finish_reason
 
 

@@ -12,8 +12,9 @@ from tokenizers import Tokenizer
 
 from tests.fixtures import edited, expected, made, media, relative_error
 from tests.fixtures.deep import deep, media_oracle
+from tests.host import releases
 from tests.host.conftest import HostProcess, RemoteError, Server
-from tests.host.scenarios import Capturable, batch_errors, loaded, start, within
+from tests.host.scenarios import Capturable, batch_errors, largest, loaded, serving, smallest, start, within
 from tests.reference import transformers_logits
 
 ON = {"TRTLLM_QWEN35_VISION": "1"}
@@ -67,7 +68,7 @@ def _beside_text(engine, folder):
         "two": two_logits,
     }.items():
         joined = torch.cat([step[key] for step in steps if key in step])
-        errors[f"batch {key}"] = max(relative_error(a, b) for a, b in zip(joined, logits, strict=False))
+        errors[f"batch {key}"] = largest(relative_error(a, b) for a, b in zip(joined, logits, strict=False))
         engine.free(key)
     return errors
 
@@ -77,7 +78,7 @@ def _errors(folder, **options):
         errors = _beside_text(engine, folder) | _alone(engine, folder, "video-then-image", chunk=23)
         for case in ("one-image", "two-images", "video"):
             errors |= _alone(engine, folder, case)
-        print("largest error", max(errors.values()))
+        print("largest error", largest(errors.values()))
         return errors
 
 
@@ -95,18 +96,18 @@ def test_image_logits_in_parallel(two_ranks, layout):
 
 def test_image_logits_in_bf16(host):
     errors = host.call(_errors, deep(VLMS[0]), dtype="auto")
-    assert min(errors.values()) > 1e-3 and within(errors, 0.05), errors
+    assert smallest(errors.values()) > 1e-3 and within(errors, 0.05), errors
 
 
 def _text_errors(folder, ids, logits):
     with loaded(folder, ON) as engine:
-        return batch_errors(engine, ids, logits), engine.model_engine.use_mrope
+        return batch_errors(engine, ids, logits), hasattr(engine.model, "visual")
 
 
 @pytest.mark.parametrize("name", ["dense-vlm-nvfp4-kv", "moe-vlm-recipe"])
 def test_text_is_the_same_with_images_switched_on(host, name):
-    errors, uses_mrope = host.call(_text_errors, made(name), *expected(made(name)))
-    assert uses_mrope and within(errors), errors
+    errors, has_tower = host.call(_text_errors, made(name), *expected(made(name)))
+    assert has_tower and within(errors), errors
 
 
 def test_yarn_holds_with_images_switched_on(host, tmp_path):
@@ -116,18 +117,6 @@ def test_yarn_holds_with_images_switched_on(host, tmp_path):
     assert relative_error(logits, expected(folder)[1]) > 1e-3
     errors, _ = host.call(_text_errors, folder, ids, logits)
     assert within(errors), errors
-
-
-def _with_flat_positions(folder):
-    (ids,), (logits,) = expected(folder)
-    with loaded(folder, ON) as engine:
-        inputs = engine.prepare({0: ids})
-        inputs.keywords.update(position_ids=torch.arange(len(ids))[None].int(), multimodal_params=[])
-        return relative_error(engine.forward(inputs)[0], logits)
-
-
-def test_image_model_takes_the_two_dimensional_positions_of_warm_up(host):
-    assert host.call(_with_flat_positions, deep(VLMS[0])) < 1e-4
 
 
 def _after_a_pause(folder):
@@ -182,8 +171,8 @@ def test_image_model_in_graph_capture_and_replay(host):
 def _generate(folder, request, env):
     from tensorrt_llm import SamplingParams
 
-    with loaded(folder, env) as engine:
-        output = engine.llm.generate(request, SamplingParams(max_tokens=6, ignore_eos=True))
+    with serving(folder, env) as llm:
+        output = llm.generate(request, SamplingParams(max_tokens=6, ignore_eos=True))
         return output.prompt_token_ids, list(output.outputs[0].token_ids)
 
 
@@ -212,7 +201,7 @@ def test_image_is_refused_not_dropped(host, name, env, reason):
 
 def _image_for_a_text_worker(folder):
     with loaded(folder) as engine:
-        assert not engine.model_engine.use_mrope and not hasattr(engine.model, "visual")
+        assert not hasattr(engine.model, "visual")
         engine.attach(0, {"mrope_config": {}})
         engine.step({0: [1, 2]})
 
@@ -231,7 +220,9 @@ def test_image_tower_with_a_missing_tensor_stops_only_a_start_that_needs_it(host
 
 @pytest.mark.slow
 def test_images_under_a_transformers_with_no_tower(tree):
-    with HostProcess(tree, transformers="4.56.0") as old, pytest.raises(RemoteError, match="too-old"):
+    if not releases.has_own_qwen3_next_config(tree):
+        pytest.skip("this release can't be imported under a Transformers so old")
+    with HostProcess(tree, releases.OLDEST_TRANSFORMERS) as old, pytest.raises(RemoteError, match="too-old"):
         old.call(start, made(VLMS[0]), env=ON)
 
 
@@ -260,6 +251,7 @@ def test_image_chat_through_trtllm_serve(tree, tmp_path):
             assert (response.status_code, words in response.text) == (400, True), response.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "env", "reason"),
     [

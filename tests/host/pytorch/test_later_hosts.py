@@ -1,4 +1,4 @@
-"""1.2.1 and 1.3.0rc6 can only be read. Each double gives the real 1.2.0rc1 one of their differences."""
+"""1.2.1 and 1.3.0rc6 can only be read. Each double gives a real host a difference that no tree here has."""
 
 import contextlib
 from types import SimpleNamespace
@@ -9,34 +9,6 @@ import torch
 
 from tests.fixtures import expected, made
 from tests.host.scenarios import errors_of, loaded, within
-
-
-@contextlib.contextmanager
-def gated_delta_net_takes_a_stream():
-    from tensorrt_llm._torch.models import modeling_qwen3_next as host
-
-    from trtllm_qwen35.backends.pytorch import model
-
-    base, ours, construct = (
-        host.Qwen3NextGatedDeltaNet,
-        model.GatedDeltaNet,
-        host.Qwen3NextGatedDeltaNet.__init__,
-    )
-
-    def later_constructor(self, model_config, aux_stream, layer_idx=None):
-        construct(self, model_config, layer_idx)
-
-    with (
-        mock.patch.object(base, "__init__", later_constructor),
-        mock.patch.object(model, "GatedDeltaNet", lambda config, index: ours(config, object(), index)),
-    ):
-        yield
-
-
-def the_hosts_own_split_raises():
-    from tensorrt_llm._torch.models.modeling_qwen3_next import Qwen3NextGatedDeltaNet
-
-    return mock.patch.object(Qwen3NextGatedDeltaNet, "fix_query_key_value_ordering", side_effect=RuntimeError)
 
 
 def initial_state_flags_go_stale():
@@ -61,44 +33,26 @@ def mlp_is_given_lora_params():
     )
 
 
-def experts_are_wrapped():
-    from tensorrt_llm._torch.models import modeling_qwen3_next as host
-
-    create = host.create_moe
-
-    class ConfigurableMoE(torch.nn.Module):
-        """Its child sees only the model's quant config, never one set on the wrapper."""
-
-        def __init__(self, **settings):
-            super().__init__()
-            self.backend = create(**settings)
-
-        def load_weights(self, weights):
-            self.backend.load_weights(weights)
-
-        def forward(self, *args, **kwargs):
-            return self.backend(*args, **kwargs)
-
-    return mock.patch.object(host, "create_moe", ConfigurableMoE)
-
-
 @contextlib.contextmanager
-def loaders_take_more_keywords():
-    from tensorrt_llm._torch.model_config import ModelConfig
-    from tensorrt_llm._torch.models.checkpoints.base_checkpoint_loader import BaseCheckpointLoader
+def slots_come_with_the_metadata():
+    """As with TRTLLM_USE_CPP_MAMBA=1, whose cache gives no slots unless it is told the requests."""
+    from trtllm_qwen35.backends.pytorch.layers import GatedDeltaNet
 
-    def load_config(self, folder, **kwargs):
-        return self.config_loader.load(checkpoint_dir=folder, **kwargs | {"moe_backend": "AUTO"})
+    ours, hosts = GatedDeltaNet.forward, GatedDeltaNet.__base__.forward
 
-    def load_weights(self, folder):
-        return self.weight_loader.load_weights(folder, mapping=None)
+    def before_ours(self, hidden_states, attn_metadata, mamba_metadata, **kwargs):
+        cache = attn_metadata.kv_cache_manager
+        mamba_metadata.state_indices, cache._use_cpp = cache.get_state_indices(), True
+        cache.get_state_indices = mock.Mock(side_effect=TypeError)
+        return ours(self, hidden_states, attn_metadata, mamba_metadata, **kwargs)
 
-    def resolve(moe_backend, architecture):
-        return "CUTLASS"
+    def before_the_hosts(self, hidden_states, attn_metadata, *args, **kwargs):
+        del attn_metadata.kv_cache_manager.get_state_indices
+        return hosts(self, hidden_states, attn_metadata, *args, **kwargs)
 
     with (
-        mock.patch.multiple(BaseCheckpointLoader, load_config=load_config, load_weights=load_weights),
-        mock.patch.object(ModelConfig, "resolve_moe_backend", staticmethod(resolve), create=True),
+        mock.patch.object(GatedDeltaNet, "forward", before_ours),
+        mock.patch.object(GatedDeltaNet.__base__, "forward", before_the_hosts),
     ):
         yield
 
@@ -109,18 +63,10 @@ def _errors_with(difference, folder):
 
 
 @pytest.mark.parametrize(
-    ("difference", "name"),
-    [
-        (gated_delta_net_takes_a_stream, "dense-text-fp8"),
-        (the_hosts_own_split_raises, "dense-text-fp8"),
-        (initial_state_flags_go_stale, "dense-text-fp8"),
-        (mlp_is_given_lora_params, "dense-text-fp8"),
-        (experts_are_wrapped, "moe-text-nvfp4"),
-        (loaders_take_more_keywords, "moe-text-fp8"),
-    ],
+    "difference", [initial_state_flags_go_stale, mlp_is_given_lora_params, slots_come_with_the_metadata]
 )
-def test_logits_hold(host, difference, name):
-    errors = host.call(_errors_with, difference, made(name))
+def test_logits_hold(host, difference):
+    errors = host.call(_errors_with, difference, made("dense-text-fp8"))
     assert within(errors), errors
 
 
@@ -138,20 +84,6 @@ def test_model_kwargs_override_the_config(host, nested):
     assert host.call(_config_with, made("dense-vlm-bf16"), overrides) == (5.0, 0.25, torch.float16)
 
 
-def _padding_where_the_cache_reorders(folder):
-    from tensorrt_llm._torch.pyexecutor.mamba_cache_manager import MambaCacheManager
-
-    with (
-        mock.patch.object(MambaCacheManager, "reorder_state_indices_when_padding_requests", create=True),
-        loaded(folder, cuda_graph_config={"enable_padding": True}) as engine,
-    ):
-        return engine.args.cuda_graph_config.enable_padding
-
-
-def test_graph_padding_stays_on_where_it_is_safe(host):
-    assert host.call(_padding_where_the_cache_reorders, made("dense-text-fp8"))
-
-
 def _format_with_a_dtype(folder):
     with loaded(folder, dtype="float32") as engine:
         return engine.args.checkpoint_format
@@ -162,12 +94,29 @@ def test_a_dtype_leaves_the_format_by_which_later_hosts_find_the_input_processor
 
 
 def _gate_of_a_server_with_a_generator():
-    from trtllm_qwen35.backends import host_media
+    from trtllm_qwen35.backends.serving.server import _start_server
 
-    server = SimpleNamespace(generator=SimpleNamespace(_qwen35_gate="gate"), model_config=SimpleNamespace())
-    host_media._start_server(lambda _: None, server)
+    server = SimpleNamespace(model_config=SimpleNamespace())
+    _start_server(lambda _, generator: None, server, generator=SimpleNamespace(_qwen35_gate="gate"))
     return vars(server.model_config)
 
 
 def test_the_media_gate_reaches_a_server_that_calls_its_llm_a_generator(host):
     assert host.call(_gate_of_a_server_with_a_generator) == {"_qwen35_gate": "gate"}
+
+
+def _slots_asked_for(cache_source):
+    from trtllm_qwen35.backends.pytorch import pipeline
+
+    model = mock.Mock(spec=pipeline.Qwen35ForCausalLM, model_config=mock.Mock(**{"mapping.pp_size": 2}))
+    with mock.patch.object(pipeline, "host_source", lambda path: cache_source):
+        return pipeline.state_for_every_stage(
+            lambda creator, engine: creator._max_batch_size,
+            SimpleNamespace(_max_batch_size=4),
+            SimpleNamespace(model=model),
+        )
+
+
+def test_slots_are_multiplied_by_the_stages_once(host):
+    assert host.call(_slots_asked_for, "") == 8
+    assert host.call(_slots_asked_for, "slots = max_batch_size * mapping.pp_size") == 4

@@ -8,7 +8,16 @@ import torch
 from tests.fixtures import NAMES, edited, expected, made, relative_error
 from tests.fixtures.deep import BF16_NAMES, QUANTIZED_NAMES, deep
 from tests.host.conftest import RemoteError
-from tests.host.scenarios import batch_errors, errors_and_dtypes, errors_of, loaded, start, within
+from tests.host.scenarios import (
+    batch_errors,
+    errors_and_dtypes,
+    errors_of,
+    largest,
+    loaded,
+    smallest,
+    start,
+    within,
+)
 from tests.reference import transformers_logits
 
 TP2 = {"tensor_parallel_size": 2}
@@ -37,7 +46,7 @@ def cases(names, layouts):
 
 def assert_matches(group, folder, layout):
     results = group.call(errors_and_dtypes, folder, *expected(folder), **layout)
-    print("largest error", max(max(errors.values()) for errors, _ in results))
+    print("largest error", largest(largest(errors.values()) for errors, _ in results))
     for errors, dtypes in results:
         assert within(errors), errors
         down = dtypes.get("mlp.down_proj") or dtypes["mlp.shared_expert.down_proj"]
@@ -87,7 +96,7 @@ def _errors_without_the_last_reduction(folder):
 @pytest.mark.parametrize("name", ["dense-text-fp8", "moe-vlm-bf16"])
 def test_parallel_comparison_notices_a_missing_last_reduction(two_ranks, name):
     for errors in two_ranks.call(_errors_without_the_last_reduction, made(name)):
-        assert min(errors.values()) > 1e-2, errors
+        assert smallest(errors.values()) > 1e-2, errors
 
 
 def _errors_where_the_host_fuses_reductions(folder):
@@ -122,7 +131,7 @@ def _a_batch_for_each_stage(folder):
 
 def test_parallel_stages_hold_their_own_layers_and_state_for_every_batch_in_flight(two_ranks):
     errors, layers = zip(*two_ranks.call(_a_batch_for_each_stage, made("dense-text-fp8")), strict=True)
-    assert max(errors) < 1e-4
+    assert largest(errors) < 1e-4
     assert layers == ([0, 1], [2, 3])
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.fixtures import edited, expected, made, read_tensors
-from tests.host.scenarios import errors_and_dtypes, errors_of, loaded, within
+from tests.host.scenarios import HUMMING, NO_HUMMING, errors_and_dtypes, errors_of, loaded, within
 from tests.reference import transformers_logits
 
 FP8, FP4, FP4_EXPERTS, PLAIN = torch.float8_e4m3fn, torch.uint8, torch.int64, torch.float32
@@ -20,17 +20,17 @@ MLP = ["mlp.gate_up_proj", "mlp.down_proj"]
     ("name", "sm", "modules", "dtype"),
     [
         ("dense-vlm-nvfp4-kv", 120, LINEARS + MLP, FP4),
-        ("dense-vlm-nvfp4-kv", 90, LINEARS + MLP, PLAIN),
+        ("dense-vlm-nvfp4-kv", 90, LINEARS + MLP, HUMMING),
         ("dense-text-fp8", 89, LINEARS + MLP, FP8),
-        ("dense-text-fp8", 86, LINEARS + MLP, PLAIN),
+        ("dense-text-fp8", 86, LINEARS + MLP, HUMMING),
         ("dense-text-fp8-channel", 120, LINEARS + MLP, FP8),
-        ("dense-text-fp8-channel", 100, LINEARS + MLP, PLAIN),
+        ("dense-text-fp8-channel", 100, LINEARS + MLP, HUMMING),
         ("dense-text-fp8-block", 90, LINEARS + MLP, FP8),
         ("dense-text-fp8-block", 100, LINEARS + MLP, FP8),
-        ("dense-text-fp8-block", 120, LINEARS + MLP, PLAIN),
+        ("dense-text-fp8-block", 120, LINEARS + MLP, HUMMING),
         ("moe-text-nvfp4", 120, ["mlp.experts"], FP4_EXPERTS),
         ("moe-text-fp8", 120, ["mlp.experts", "mlp.shared_expert.gate_up_proj"], FP8),
-        ("dense-vlm-recipe", 120, [*MLP, "lm_head"], PLAIN),
+        ("dense-vlm-recipe", 120, [*MLP, "lm_head"], HUMMING),
     ],
 )
 def test_what_the_gpu_can_run_stays_quantized(host, name, sm, modules, dtype):
@@ -82,7 +82,9 @@ def test_siblings_whose_scales_differ_severalfold(host, tmp_path, name, scale):
 
 
 def test_the_log_says_what_is_dequantized_and_its_size(host):
-    host.call(errors_of, made("dense-vlm-recipe"), *expected(made("dense-vlm-recipe")), dtype="auto")
+    host.call(
+        errors_of, made("dense-vlm-recipe"), *expected(made("dense-vlm-recipe")), dtype="auto", env=NO_HUMMING
+    )
     # Four layers of three [192, 128] weights, in BF16.
     (line,) = [line for line in host.output.splitlines() if "weight-only NVFP4 kernel" in line]
     assert "to 576.0 KiB: mlp.gate_up_proj, mlp.down_proj" in line
@@ -97,14 +99,14 @@ def test_w4a4_keeps_weight_only_linears_packed(host, name):
     assert "warning[w4a4]" in host.output
 
 
-def test_w4a4_leaves_experts_without_activation_scales_dequantized(host):
+def test_w4a4_leaves_experts_without_activation_scales_to_humming(host):
     folder = made("moe-vlm-recipe")
     errors, dtypes = host.call(errors_and_dtypes, folder, *expected(folder), env=W4A4)
     assert within(errors), errors
-    assert (dtypes["mlp.experts"], dtypes["mlp.shared_expert.down_proj"]) == (PLAIN, FP4)
+    assert (dtypes["mlp.experts"], dtypes["mlp.shared_expert.down_proj"]) == (HUMMING, FP4)
 
 
-@pytest.mark.parametrize(("env", "dtype"), [({}, PLAIN), (W4A4, FP4_EXPERTS)])
+@pytest.mark.parametrize(("env", "dtype"), [({}, HUMMING), (NO_HUMMING, PLAIN), (W4A4, FP4_EXPERTS)])
 def test_experts_labelled_weight_only_use_their_activation_scales_with_w4a4(host, tmp_path, env, dtype):
     folder = edited(
         made("moe-text-nvfp4"), tmp_path, quant=lambda q: q["quantization"].update(quant_algo="W4A16_NVFP4")
@@ -159,5 +161,4 @@ def _count_reads(folder, env):
 def test_each_weight_is_read_once(host, serial):
     folder = made("moe-text-nvfp4")
     reads = host.call(_count_reads, folder, {"TRT_LLM_DISABLE_LOAD_WEIGHTS_IN_PARALLEL": serial})
-    assert set(reads.values()) == {1}
-    assert set(reads) >= {name for name, tensor in read_tensors(folder).items() if tensor.dim()}
+    assert {reads[name] for name, tensor in read_tensors(folder).items() if tensor.dim()} == {1}

@@ -9,6 +9,7 @@ import torch
 from tests.fixtures import expected, made
 from tests.host import other_models
 from tests.host.conftest import HostProcess, RemoteError
+from tests.host.releases import unaided_transformers
 from tests.host.scenarios import errors_of, loaded, start, within
 
 DENSE = "dense-vlm-nvfp4-mlp"
@@ -33,11 +34,12 @@ def _unpickle(models, host_first):
     return sorted(pickle.loads(models))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hook", "host_first"), [(True, False), (False, False), (False, True)])
 def test_a_worker_that_unpickles_the_models_can_load_them(host, tree, hook, host_first):
     models, count = host.call(_pickled_models)
     assert count > 30
-    with HostProcess(tree, transformers="4.56.0", import_host=False) as worker:
+    with HostProcess(tree, transformers=unaided_transformers(tree), import_host=False) as worker:
         if not hook:
             worker.call(_remove_the_hook)
         assert worker.call(_unpickle, models, host_first) == [
@@ -63,11 +65,12 @@ def _behaviour(folder):
         return torch.cat(logits).tolist(), stops, classes, engine.args.max_batch_size
 
 
+@pytest.mark.slow
 def test_other_models_behave_as_without_us(tree, tmp_path):
     folders = [other_models.make_llama(tmp_path / "llama"), other_models.make_qwen3_next(tmp_path / "next")]
-    with HostProcess(tree, transformers="4.56.0", env={"TRTLLM_QWEN35": "0"}) as without:
+    with HostProcess(tree, transformers=unaided_transformers(tree), env={"TRTLLM_QWEN35": "0"}) as without:
         before = [without.call(_behaviour, folder) for folder in folders]
-    with HostProcess(tree, transformers="4.56.0") as with_us:
+    with HostProcess(tree, transformers=unaided_transformers(tree)) as with_us:
         with_us.call(start, made("moe-text-nvfp4"))
         for folder, behaviour in zip(folders, before, strict=True):
             assert with_us.call(_behaviour, folder) == behaviour
@@ -86,7 +89,7 @@ def _register_on_a_host_without(method):
 
 
 def test_a_failed_probe_stops_only_qwen3_5_and_names_the_symbol(tree, tmp_path):
-    with HostProcess(tree, transformers="4.56.0", import_host=False) as process:
+    with HostProcess(tree, transformers=unaided_transformers(tree), import_host=False) as process:
         process.call(_register_on_a_host_without, "forward_extend")
         process.call(start, other_models.make_llama(tmp_path))
         with pytest.raises(RemoteError, match=r"host-unsupported.*Qwen3NextGatedDeltaNet\.forward_extend"):

@@ -1,6 +1,8 @@
 """The real `trtllm-serve`, with nothing but this package installed."""
 
+import contextlib
 import json
+import re
 
 import httpx
 import pytest
@@ -8,7 +10,11 @@ from tokenizers import Tokenizer
 
 from tests.fixtures import made
 from tests.host.conftest import Server, ServerError
+from tests.host.releases import unaided_transformers
+from trtllm_qwen35 import check
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
+from trtllm_qwen35.commands.deployment import ServingRequest
+from trtllm_qwen35.commands.recipe import Goal, write_recipe
 
 OPTIONS = """\
 max_seq_len: 512
@@ -55,12 +61,14 @@ def test_example_model(tree, tmp_path):
         assert "never run on a GPU" in server.log
 
 
+@pytest.mark.slow
 def test_example_model_with_no_options_and_rounded_activations(tree):
     with Server(tree, EXAMPLE_MODEL, env={"HOST_RIG_ROUND_ACTIVATIONS": "1"}) as server:
         assert_knows_the_answers(server)
         assert "max_batch_size is 256" in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["dense-text-fp8", "dense-vlm-nvfp4-mlp", "dense-vlm-mixed", "moe-vlm-recipe", "dense-text-nvfp4-tied"],
@@ -75,9 +83,43 @@ def test_greedy_reply_is_the_oracles(tree, tmp_path, name):
 
 def test_switched_off_the_original_error_is_back(tree, tmp_path):
     with pytest.raises(ServerError, match="model type `qwen3_5` but Transformers does not recognize"):
-        serve(tree, EXAMPLE_MODEL, tmp_path, transformers="4.56.0", env={"TRTLLM_QWEN35": "0"})
+        serve(
+            tree, EXAMPLE_MODEL, tmp_path, transformers=unaided_transformers(tree), env={"TRTLLM_QWEN35": "0"}
+        )
 
 
+@pytest.mark.slow
 def test_under_the_hosts_own_transformers(tree, tmp_path):
-    with serve(tree, EXAMPLE_MODEL, tmp_path, transformers="4.56.0") as server:
+    with serve(tree, EXAMPLE_MODEL, tmp_path, transformers=unaided_transformers(tree)) as server:
         assert_knows_the_answers(server)
+
+
+@pytest.mark.slow
+def test_check_knows_whether_the_host_takes_numbers_in_quotes(tree, tmp_path):
+    """1.2.0rc1 leaves the sizes as text, which our load then refuses."""
+    (file := tmp_path / "opts.yaml").write_text(re.sub(r": (\d+)\n", r": '\1'\n", OPTIONS))
+    accepted = check(EXAMPLE_MODEL, config=file, trtllm=tree.name).ok
+    outcome = contextlib.nullcontext() if accepted else pytest.raises(ServerError, match="without quotes")
+    with outcome, Server(tree, EXAMPLE_MODEL, "--extra_llm_api_options", file) as server:
+        assert_knows_the_answers(server)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("goal", Goal)
+@pytest.mark.parametrize("name", ["example", "moe-vlm-recipe"])
+def test_a_recipe_starts_and_answers(tree, tmp_path, name, goal):
+    """For a GPU so small that its caches fit in a test."""
+    folder = EXAMPLE_MODEL if name == "example" else made(name)
+    recipe = write_recipe(
+        ServingRequest(folder, gpu="sm120:1.53GiB", trtllm=tree.name), goal=goal, context=512
+    )
+    assert ("speculative_config" in recipe) == (goal is Goal.LATENCY)
+    (tmp_path / "opts.yaml").write_text(recipe)
+    with Server(tree, folder, "--extra_llm_api_options", tmp_path / "opts.yaml") as server:
+        if name == "example":
+            assert_knows_the_answers(server)
+        else:
+            reply = json.loads((folder / "oracle" / "reply.json").read_text())
+            first = Tokenizer.from_file(str(folder / "tokenizer.json")).decode(reply["token_ids"][:1])
+            assert chat(server, reply["messages"], 1) == (first, "length")
+            assert chat(server, reply["messages"], 12)[1] == "length"

@@ -15,7 +15,11 @@ __all__ = ["configured", "install", "settings"]
 
 _PARTS = (
     "hooks", "stubs", "cuda", "mpi", "flashinfer", "ops", "triton_kernels", "kv_cache", "attention",
-    "executor", "torch_drift", "paged_attention", "autodeploy",
+    "bindings", "graphs", "sampling", "executor", "torch_drift", "paged_attention", "autodeploy", "humming",
+)  # fmt: skip
+_PARTS_ON_A_GPU = (
+    "gpu", "hooks", "stubs", "mpi", "flashinfer", "ops", "kv_cache", "attention", "bindings", "sampling",
+    "executor", "torch_drift",
 )  # fmt: skip
 _installed: Path | None = None
 
@@ -33,8 +37,8 @@ def install(tree: str | os.PathLike) -> None:
     _installed = tree
 
     os.environ["TRT_LLM_NO_LIB_INIT"] = "1"
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "0" if settings.on_gpu else "1"
     sys.path.insert(0, str(tree))
 
-    for part in _PARTS:
+    for part in _PARTS_ON_A_GPU if settings.on_gpu else _PARTS:
         importlib.import_module(f".{part}", __name__).install()

@@ -6,7 +6,7 @@ import types
 import torch
 import torch.nn.functional as F
 
-from . import formats, hooks, kv_cache, rope, stubs
+from . import capturable, formats, hooks, kv_cache, rope, stubs
 from .config import settings
 from .kernel import FLOATS, FP8, launch, require, require_dtype
 from .ops.registry import native
@@ -15,12 +15,25 @@ _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 _CAUSAL = 1
 _NO_ROPE, _GPTJ, _NEOX = 0, 1, 2
 # The binding takes these by position; "_" marks one that doesn't affect the result here.
-_ARGUMENTS = """
-    qkv k v output output_sf out_dtype _ kv_lengths _ _ context_lengths _ request_types _ block_offsets
+_DENSE_ARGUMENTS = """
+    qkv k v output output_sf out_dtype _ kv_lengths _ _ _ context_lengths request_types _ block_offsets
     pool_pointers _ _ kv_quant kv_dequant out_scale _ cos_sin _ _ _ sinks _ _ _ layer heads kv_heads
     head_size _ _ _ window _ _ mask _ q_scaling position_type rotary_dim _ _ _ max_positions _ _ is_mla
-    _ _ _ _ _ _ mrope_cos_sin mrope_deltas _ chunk_size _ _ _
+    _ _ _ _ _ _ mrope_cos_sin mrope_deltas _ chunk_size _ draft_mode draft_layout
 """
+# The binding of a host that has sparse attention.
+_SPARSE_ARGUMENTS = """
+    qkv k v output output_sf _ kv_lengths _ _ _ context_lengths request_types block_offsets
+    pool_pointers _ _ kv_quant kv_dequant out_scale _ cos_sin _ _ _ sinks _ _ _ layer heads kv_heads
+    head_size _ _ _ window _ _ mask _ q_scaling position_type rotary_dim _ _ _ max_positions _ _ is_mla
+    _ _ _ _ _ _ mrope_cos_sin mrope_deltas _ chunk_size _ draft_mode draft_layout
+    sparse_kv _ sparse_blocks _ _ _ skip_in_prefill skip_in_decode _ _ _ _ _ _ _
+"""
+_NAMES_BY_COUNT = {len(names.split()): names.split() for names in (_DENSE_ARGUMENTS, _SPARSE_ARGUMENTS)}
+_UNSUPPORTED = (
+    "k", "sinks", "mrope_cos_sin", "mrope_deltas", "chunk_size",
+    "sparse_kv", "sparse_blocks", "skip_in_prefill", "skip_in_decode",
+)  # fmt: skip
 
 
 @native(
@@ -40,32 +53,80 @@ def _rotate(call, x, positions):
     return rope.rotate(x, table[..., 0], table[..., 1], neox=call.position_type == _NEOX)
 
 
-def _attend(call, qkv, slot, length):
-    """Append one sequence's new tokens to its slot, which then holds `length`, and attend to it."""
+def _project(call, qkv, positions):
+    """Rotated queries, and the keys and values as the cache holds them: [2, tokens, heads, dim]."""
     pool = kv_cache.pool_at(call.pool_pointers)
-    cache = pool.layers[call.layer][slot, :, :length]
-    positions = torch.arange(length - len(qkv), length)
     q, k, v = qkv.float().view(len(qkv), -1, call.head_size).split([call.heads, *[call.kv_heads] * 2], 1)
     new = torch.stack([_rotate(call, k, positions), v])
     if pool.dtype == FP8:
         new = new * call.kv_quant
-    cache[:, length - len(qkv) :] = formats.round_fp8(new) if cache.dtype == FP8 else new
-    k, v = (cache.float() * (call.kv_dequant if pool.dtype == FP8 else 1)).transpose(1, 2)
+    return _rotate(call, q, positions), formats.round_fp8(new) if call.cache.dtype == FP8 else new
+
+
+def _attend(call, qkv, slot, length):
+    """Append one sequence's new tokens to its slot, which then holds `length`, and attend to it."""
+    cache = call.cache[slot, :, :length]
+    positions = torch.arange(length - len(qkv), length)
+    q, cache[:, length - len(qkv) :] = _project(call, qkv, positions)
+    k, v = (cache.float() * call.cache_scale).transpose(1, 2)
     distance = positions[:, None] - torch.arange(length)
     return F.scaled_dot_product_attention(
-        _rotate(call, q, positions).transpose(0, 1),
+        q.transpose(0, 1),
         k,
         v,
         attn_mask=(distance >= 0) & (distance < call.window),
-        scale=call.head_size**-0.5 / call.q_scaling,
+        scale=call.scale,
         enable_gqa=True,
     ).transpose(0, 1)
 
 
+def _attend_in_a_graph(call, slots):
+    """`_attend` for a batch of decodes."""
+    tokens = len(call.qkv) // len(slots)
+    positions = call.kv_lengths[:, None].long() - tokens + torch.arange(tokens)
+    q, new = _project(call, call.qkv, positions.flatten())
+    new = new.transpose(0, 1).unflatten(0, positions.shape)
+    call.cache.transpose(1, 2)[slots[:, None], positions] = new.to(call.cache.dtype)
+    q = q.unflatten(0, positions.shape) * call.cache_scale
+    return (capturable.attend(q, call.cache, slots, positions, call.scale) * call.cache_scale).flatten(0, 1)
+
+
+def _tokens_of_each_decode(call, tokens, decodes):
+    if not decodes:
+        return 0
+    require(tokens % decodes == 0, "every decoding request must have the same number of tokens")
+    each, (enabled, in_use, _) = tokens // decodes, call.draft_mode
+    if enabled and in_use:
+        laid_out_for = call.draft_layout[1].shape[1]
+        require(each == laid_out_for, f"the mode for drafts is set to {laid_out_for} tokens, not {each}")
+    else:
+        require(each == 1 or settings.sm in (100, 103), f"{each} tokens a decode need the mode for drafts")
+    return each
+
+
+def _attend_each(call):
+    pool = kv_cache.pool_at(call.pool_pointers)
+    # A layer's heads may be of another width than the cache's, if they fill the same bytes.
+    call.cache = pool.layers[call.layer].flatten(3).unflatten(3, (call.kv_heads, call.head_size))
+    call.cache_scale = call.kv_dequant if pool.dtype == FP8 else 1
+    call.scale = call.head_size**-0.5 / call.q_scaling
+    is_prompt = call.request_types == 0
+    slots = call.block_offsets[0, : len(is_prompt), 0, 0].long()
+    prompt_tokens = sum(call.context_lengths[is_prompt].tolist())
+    each = _tokens_of_each_decode(call, len(call.qkv) - prompt_tokens, int((~is_prompt).sum()))
+    if settings.capturable and not is_prompt.any():
+        return _attend_in_a_graph(call, slots)
+    counts = call.context_lengths.masked_fill(~is_prompt, each).tolist()
+    sequences = zip(call.qkv.split(counts), slots.tolist(), call.kv_lengths.tolist(), strict=True)
+    return torch.cat([_attend(call, *sequence) for sequence in sequences])
+
+
 @launch("attention")
 def _attention(*args):
-    call = types.SimpleNamespace(**dict(zip(_ARGUMENTS.split(), args, strict=True)))
-    extras = (call.k, call.sinks, call.mrope_cos_sin, call.mrope_deltas, call.chunk_size)
+    if len(args) not in _NAMES_BY_COUNT:
+        raise NotImplementedError(f"the rig knows no attention binding with {len(args)} arguments")
+    call = types.SimpleNamespace(**dict(zip(_NAMES_BY_COUNT[len(args)], args, strict=True)))
+    extras = (getattr(call, name, None) for name in _UNSUPPORTED)
     plain = call.mask == _CAUSAL and call.position_type in (_NO_ROPE, _GPTJ, _NEOX) and not call.is_mla
     if not plain or any(extra is not None for extra in extras):
         raise NotImplementedError("the rig has only causal attention on fused QKV, with plain RoPE or none")
@@ -76,11 +137,7 @@ def _attention(*args):
     cache_dtype = kv_cache.pool_at(call.pool_pointers).dtype
     require(cache_dtype in (FP8, call.qkv.dtype), f"a {cache_dtype} cache can't hold {call.qkv.dtype}")
 
-    counts = torch.where(call.request_types == 0, call.context_lengths, 1).tolist()
-    slots = call.block_offsets[0, : len(counts), 0, 0].tolist()
-    sequences = zip(call.qkv.split(counts), slots, call.kv_lengths.tolist(), strict=True)
-    y = torch.cat([_attend(call, *sequence) for sequence in sequences]).flatten(1)
-
+    y = _attend_each(call).flatten(1)
     if call.output.dtype == torch.uint8:
         y = y * call.out_scale
         packed, scales = formats.to_nvfp4(y)
@@ -106,7 +163,11 @@ def _adapt_vanilla(module):
         unquantized.quant_config = None
         return forward(unquantized, q.float(), k.float(), v.float(), metadata, **kwargs).to(q.dtype)
 
-    backend.forward = as_one_kernel
+    def with_this_steps_lengths(self, q, k, v, metadata, **kwargs):
+        """Its lengths and blocks are Python lists, so a CUDA graph keeps those of its capture."""
+        return as_one_kernel(self, q, k, v, copy.copy(metadata), **kwargs)
+
+    backend.forward = with_this_steps_lengths
 
 
 def install():

@@ -14,6 +14,10 @@ class Settings:
     round_activations: bool = False
     # On: run the host's Triton kernels in Triton's interpreter (seconds a token).
     interpret_triton: bool = False
+    # On: decode steps use the stand-ins of `capturable`, and the KV cache has a fixed size.
+    capturable: bool = False
+    # On: tensors, Triton, Humming and CUDA graphs are those of this machine's GPU. Read at installation.
+    on_gpu: bool = False
 
     @classmethod
     def from_environment(cls):

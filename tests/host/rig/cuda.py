@@ -1,6 +1,8 @@
 """One simulated GPU: device queries answer from the settings, and its tensors live on the CPU."""
 
+import collections
 import contextlib
+import functools
 import sys
 import threading
 import types
@@ -84,6 +86,7 @@ def _properties(device=None):
         minor=minor,
         total_memory=settings.gpu_bytes,
         multi_processor_count=128,
+        is_integrated=False,
         gcnArchName="",  # Inductor reads it, to tell AMD from NVIDIA
     )
 
@@ -102,6 +105,18 @@ def _forget_cached_sm(utils):
 
 def _skip_driver(pynvml):
     pynvml.nvmlInit = pynvml.nvmlShutdown = _nothing
+
+
+def _skip_runtime(py_executor):
+    py_executor.cudart = types.SimpleNamespace(cudaSetDevice=_nothing)
+    py_executor.CUASSERT = _nothing
+
+
+def _compile_unless_tuned_for_a_gpu(compile, function=None, *, options=None, **kwargs):
+    """The host asks that for its small drafting functions, which would take minutes on a CPU."""
+    if options == {"max-autotune": True}:
+        return function or (lambda decorated: decorated)
+    return compile(function, options=options, **kwargs)
 
 
 def install():
@@ -124,12 +139,20 @@ def install():
         "device": _Selection,
         "stream": _Selection,
         "set_device": _nothing,
+        "set_per_process_memory_fraction": _nothing,
         "synchronize": _nothing,
         "empty_cache": _nothing,
         "ipc_collect": _nothing,
+        "reset_peak_memory_stats": _nothing,
+        "memory_stats": lambda device=None: collections.defaultdict(int),
+        "get_allocator_backend": lambda: "cudaMallocAsync",
     }
     for name, stand_in in stand_ins.items():
         setattr(torch.cuda, name, stand_in)
+    for name in ("range_push", "range_pop"):
+        setattr(torch.cuda.nvtx, name, _nothing)
+    torch.compile = functools.partial(_compile_unless_tuned_for_a_gpu, torch.compile)
     _redirect_every_thread()
     hooks.after_import("tensorrt_llm._utils", _forget_cached_sm)
+    hooks.after_import("tensorrt_llm._torch.pyexecutor.py_executor", _skip_runtime)
     hooks.after_import("pynvml", _skip_driver)

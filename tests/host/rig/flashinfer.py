@@ -3,23 +3,36 @@
 import torch
 
 from . import rope, stubs
-from .kernel import FLOATS, launch, require, require_dtype
+from .kernel import FLOATS, fused, launch, require, require_dtype
 
 
-def _normalize(values, x, weight, eps, offset):
+def _check(x, weight):
     require_dtype("input", x, *FLOATS)
     require_dtype("weight", weight, x.dtype)
     require(
         x.stride(-1) == 1 and weight.shape == x.shape[-1:], "weight must match input's adjacent last axis"
     )
-    scaled = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
-    return (scaled * (weight.float() + offset)).to(x.dtype)
+
+
+def _normalize(values, weight, eps, offset):
+    scaled = values.float() * torch.rsqrt(values.float().square().mean(-1, keepdim=True) + eps)
+    return (scaled * (weight.float() + offset)).to(weight.dtype)
+
+
+@fused
+def _add_and_normalize(x, residual, weight, eps, offset):
+    total = x.float() + residual.float()
+    residual.copy_(total)
+    x.copy_(_normalize(total, weight, eps, offset))
 
 
 def _norm(offset):
+    normalize = fused(_normalize)
+
     @launch("flashinfer rmsnorm")
     def norm(x, weight, eps, enable_pdl=False):
-        return _normalize(x.float(), x, weight, eps, offset)
+        _check(x, weight)
+        return normalize(x, weight, eps, offset)
 
     return norm
 
@@ -27,13 +40,12 @@ def _norm(offset):
 def _add_norm(offset):
     @launch("flashinfer fused_add_rmsnorm")
     def add_norm(x, residual, weight, eps, enable_pdl=False):
+        _check(x, weight)
         require(
             x.dim() == 2 and x.shape == residual.shape, "input and residual must be matrices of one shape"
         )
         require_dtype("residual", residual, x.dtype)
-        total = x.float() + residual.float()
-        residual.copy_(total)
-        x.copy_(_normalize(total, x, weight, eps, offset))
+        _add_and_normalize(x, residual, weight, eps, offset)
 
     return add_norm
 

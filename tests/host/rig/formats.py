@@ -12,12 +12,19 @@ from .kernel import FP8, require
 
 FP8_MAX = 448.0
 FP4_BLOCK = 16
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def carry(quantized, values):
     quantized.untyped_storage().unrounded = None if settings.round_activations else values
     return quantized
+
+
+def copy(destination, source):
+    """With the unrounded values, if any."""
+    destination.copy_(source)
+    if hasattr(source.untyped_storage(), "unrounded"):
+        carry(destination, source.untyped_storage().unrounded)
 
 
 def _carried(quantized, shape):
@@ -64,7 +71,7 @@ def to_nvfp4(values, swizzled=True):
     blocks = values.unflatten(-1, (-1, FP4_BLOCK))
     scales = round_fp8(blocks.abs().amax(-1) / 6)
     units = (blocks / scales.float()[..., None]).nan_to_num(0, 0, 0).flatten(-2)
-    midpoints = (_E2M1[1:] + _E2M1[:-1]) / 2
+    midpoints = (E2M1[1:] + E2M1[:-1]) / 2
     down, up = (torch.bucketize(units.abs(), midpoints, right=right) for right in (False, True))
     codes = (torch.where(down % 2 == 0, down, up) + 8 * (units < 0)).to(torch.uint8)  # ties to even
     scales = scales.view(torch.uint8)
@@ -79,7 +86,7 @@ def from_nvfp4(packed, scales, swizzled=True):
         return values
     scales = unswizzle(scales, rows, width // FP4_BLOCK) if swizzled else scales.view(rows, -1)
     codes = torch.stack([packed & 15, packed >> 4], -1).view(rows, -1, FP4_BLOCK).long()
-    return (torch.cat([_E2M1, -_E2M1])[codes] * scales.view(FP8).float()[..., None]).flatten(1)
+    return (torch.cat([E2M1, -E2M1])[codes] * scales.view(FP8).float()[..., None]).flatten(1)
 
 
 def to_fp8_blocks(values):

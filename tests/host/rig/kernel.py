@@ -1,9 +1,10 @@
 """What every stand-in for a kernel shares: its limits, and its invisibility to dispatch modes."""
 
 import contextlib
+import functools
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 from .config import settings
 
@@ -39,12 +40,33 @@ def require_sm(supported):
     require(supported, f"there is no kernel for SM{settings.sm}")
 
 
-@contextlib.contextmanager
+def on_the_device():
+    """Where new tensors go."""
+    return torch.device("cuda") if settings.on_gpu else contextlib.nullcontext()
+
+
+def fused(function):
+    """On a GPU, a few kernels in place of one for each operator, as the real code has."""
+    return torch.compile(function, dynamic=True) if settings.on_gpu else function
+
+
 def launch(name):
-    """A test that watches the model's tensor operations must not see those inside a kernel."""
-    try:
-        with _disable_current_modes():
-            yield
-    except KernelLimitError as error:
-        error.args = (f"{name}: {error}",)
-        raise
+    """Marks one kernel. A dispatch mode sees nothing inside it, and a CUDA graph holds it whole."""
+
+    def decorate(function):
+        @functools.wraps(function)
+        def kernel(*args, **kwargs):
+            capture = _get_current_dispatch_mode()
+            try:
+                with _disable_current_modes(), on_the_device():
+                    result = function(*args, **kwargs)
+                    if hasattr(capture, "note_kernel"):
+                        capture.note_kernel(kernel, args, kwargs, result)
+                    return result
+            except KernelLimitError as error:
+                error.args = (f"{name}: {error}",)
+                raise
+
+        return kernel
+
+    return decorate

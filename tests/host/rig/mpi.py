@@ -24,17 +24,26 @@ def _gloo():
     return dist.ProcessGroupGloo(store, RANK, WORLD_SIZE, options)
 
 
-def _send(value, rank):
-    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-    for message in (torch.tensor([len(data)]), data):
-        _gloo().send([message], rank, 0).wait()
+class _Sending:
+    def __init__(self, value, rank, channel):
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        self._messages = (torch.tensor([len(data)]), data)
+        self._sends = [_gloo().send([message], rank, channel) for message in self._messages]
+
+    def wait(self):
+        while self._sends:
+            self._sends.pop(0).wait()
 
 
-def _receive(rank):
+def _send(value, rank, channel=0):
+    _Sending(value, rank, channel).wait()
+
+
+def _receive(rank, channel=0):
     length = torch.zeros(1, dtype=torch.long)
-    _gloo().recv([length], rank, 0).wait()
+    _gloo().recv([length], rank, channel).wait()
     data = torch.empty(int(length), dtype=torch.uint8)
-    _gloo().recv([data], rank, 0).wait()
+    _gloo().recv([data], rank, channel).wait()
     return pickle.loads(data.numpy().tobytes())
 
 
@@ -62,6 +71,16 @@ class Communicator:
     def Barrier(self):
         self.allgather(None)
 
+    # Channel 0 is the collectives'.
+    def isend(self, value, dest, tag=0):
+        return _Sending(value, self.ranks[dest], 1 + tag)
+
+    def send(self, value, dest, tag=0):
+        self.isend(value, dest, tag).wait()
+
+    def recv(self, source, tag=0):
+        return _receive(self.ranks[source], 1 + tag)
+
     def bcast(self, value, root=0):
         if self.Get_rank() != root:
             return _receive(self.ranks[root])
@@ -69,6 +88,12 @@ class Communicator:
             if rank != RANK:
                 _send(value, rank)
         return value
+
+    def Bcast(self, message, root=0):
+        view = memoryview(message[0]).cast("B")
+        data = self.bcast(bytes(view), root)
+        if self.Get_rank() != root:
+            view[:] = data
 
     def allgather(self, value):
         return [self.bcast(value, root) for root in range(len(self.ranks))]
@@ -80,20 +105,16 @@ class Communicator:
 class _Pipeline:
     """`torch.classes.trtllm.NcclCommunicatorOp`, which carries activations between stages."""
 
-    def __init__(self, mapping):
-        self.mapping = mapping
+    def __init__(self, world_size, rank):
+        assert (world_size, rank) == (WORLD_SIZE, RANK), "NCCL would wait for other ranks"
 
-    def send(self, tensor):
-        _send(tensor.clone(), self.mapping.next_pp_rank())
+    def send(self, tensor, rank):
+        _send(tensor.clone(), rank)
 
-    def recv(self, tensor):
-        sent = _receive(self.mapping.prev_pp_rank())
+    def recv(self, tensor, rank):
+        sent = _receive(rank)
         assert (sent.shape, sent.dtype) == (tensor.shape, tensor.dtype), "NCCL would misread this"
         tensor.copy_(sent)
-
-
-def _substitute_pipeline(communicator):
-    communicator.PPComm = _Pipeline
 
 
 def _spawn_no_workers(llm):
@@ -107,7 +128,7 @@ def install():
     stubs.provide("mpi4py.MPI.MIN", min)
     stubs.provide("mpi4py.util.pkl5.Intracomm", lambda communicator: communicator)
     stubs.provide("tensorrt_llm.bindings.BuildInfo.ENABLE_MULTI_DEVICE", True)
-    hooks.after_import("tensorrt_llm._torch.distributed.communicator", _substitute_pipeline)
+    torch.classes.trtllm.NcclCommunicatorOp = _Pipeline
     if WORLD_SIZE > 1:
         from . import nccl
 

@@ -7,7 +7,7 @@ from .mpi import Communicator
 
 
 @launch("allreduce")
-def _allreduce(input, group, op, **_):
+def _allreduce(input, residual, norm_weight, scale, bias, workspace, group, strategy, op, *_, **__):
     if op != 0:
         raise NotImplementedError("the rig has no fused all-reduce")
     return [torch.stack(Communicator(group).allgather(input.clone())).sum(0)]

@@ -21,32 +21,52 @@ def _rows_and_positions(starts, lengths, tokens):
     return rows, lengths[rows] - starts[rows + 1] + torch.arange(tokens)
 
 
+def _keys_and_values(cache, layout):
+    """Views as [page, token, head, dim], of a pair of tensors or of one with the pair on its second axis."""
+    require(layout in ("NHD", "HND"), f"there is no layout {layout}")
+    halves = cache.unbind(1) if isinstance(cache, torch.Tensor) else cache
+    return [half.transpose(1, 2) if layout == "HND" else half for half in halves]
+
+
 @launch("flashinfer append_paged_kv_cache")
-def _append(keys, values, rows, positions, caches, pages, page_starts, last_page_lengths):
-    for new, cache in zip((keys, values), caches, strict=True):
+def _append(
+    append_key,
+    append_value,
+    batch_indices,
+    positions,
+    paged_kv_cache,
+    kv_indices,
+    kv_indptr,
+    kv_last_page_len,
+    kv_layout="NHD",
+):
+    caches = _keys_and_values(paged_kv_cache, kv_layout)
+    for new, cache in zip((append_key, append_value), caches, strict=True):
         require_dtype("key and value", new, cache.dtype)
-        cache[pages[page_starts[rows] + positions // cache.shape[1]], positions % cache.shape[1]] = new
+        pages = kv_indices[kv_indptr[batch_indices] + positions // cache.shape[1]]
+        cache[pages, positions % cache.shape[1]] = new
 
 
 class _Prefill:
     def __init__(self, workspace, layout, **options):
-        require(layout == "NHD", "the rig has only the NHD layout")
+        self.layout = layout
 
     @launch("flashinfer plan")
     def plan(self, starts, page_starts, pages, last, heads, kv_heads, width, page_size, causal, **options):
         require(causal and width in (64, 128, 256), "attention must be causal, with heads of 64, 128 or 256")
         self.spans = list(itertools.pairwise(starts.tolist()))
         self.pages = [pages[first:end].clone() for first, end in itertools.pairwise(page_starts.tolist())]
-        self.lengths, self.scale = (
-            _sequence_lengths(page_starts, last, page_size).tolist(),
-            options["sm_scale"],
-        )
+        self.lengths = _sequence_lengths(page_starts, last, page_size).tolist()
+        if "seq_lens" in options:
+            require(options["seq_lens"].tolist() == self.lengths, "seq_lens must be what the pages hold")
+        self.scale = options["sm_scale"]
 
     @launch("flashinfer run")
-    def run(self, queries, caches, k_scale, v_scale):
+    def run(self, queries, paged_kv_cache, k_scale, v_scale, enable_pdl=None):
+        caches = _keys_and_values(paged_kv_cache, self.layout)
         require_dtype("query", queries, *FLOATS)
         require_dtype("cache", caches[0], queries.dtype, FP8)
-        out = torch.empty_like(queries)
+        out = torch.full_like(queries, torch.nan)  # rows that the plan leaves out are never written
         for (first, end), pages, length in zip(self.spans, self.pages, self.lengths, strict=True):
             k, v = (cache[pages].flatten(0, 1)[:length].float().transpose(0, 1) for cache in caches)
             seen = torch.ones(end - first, length, dtype=torch.bool).tril(length - (end - first))
@@ -59,8 +79,11 @@ class _Prefill:
 
 
 class _Decode(_Prefill):
-    def plan(self, page_starts, *args, **options):
-        super().plan(torch.arange(len(page_starts)), page_starts, *args, causal=True, **options)
+    def plan(self, page_starts, pages, last, *args, **options):
+        super().plan(torch.arange(len(page_starts)), page_starts, pages, last, *args, causal=True, **options)
+        # Some hosts write to these as they warm up for a CUDA graph.
+        buffers = (tensor.clone() for tensor in (page_starts, pages, last))
+        self._paged_kv_indptr_buf, self._paged_kv_indices_buf, self._paged_kv_last_page_len_buf = buffers
 
 
 @launch("flashinfer rope")

@@ -168,16 +168,29 @@ class ServerError(RuntimeError):
 
 
 class Server(_Child):
-    """The host's real `trtllm-serve` on a free loopback port."""
+    """The host's real `trtllm-serve` on a free loopback port.
 
-    def __init__(self, tree, checkpoint, *serve_args, transformers=HOST_TRANSFORMERS, env=None, timeout=300):
+    It warms up with a step of `step_tokens`, which takes a minute at the host's default of 8192.
+    """
+
+    def __init__(
+        self,
+        tree,
+        checkpoint,
+        *serve_args,
+        transformers=HOST_TRANSFORMERS,
+        env=None,
+        timeout=300,
+        step_tokens=1280,
+    ):
         variables = environment(transformers, env)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         address = ["--host", "127.0.0.1", "--port", self.port]
-        super().__init__([__package__, tree, checkpoint, *address, *serve_args], variables)
+        limit = ["--max_num_tokens", step_tokens] if step_tokens else []
+        super().__init__([__package__, tree, checkpoint, *address, *limit, *serve_args], variables)
         try:
             self._wait(time.monotonic() + timeout)
         except BaseException:

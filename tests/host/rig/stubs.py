@@ -3,29 +3,44 @@
 import datetime
 import importlib.machinery
 import importlib.util
+import sys
 import time
 import types
+import weakref
 
 from . import hooks
 
+# One C extension, which the host imports under two names.
+_RAW_REFERENCES = (
+    "kv_cache_manager_v2.rawref._rawref",
+    "tensorrt_llm.runtime.kv_cache_manager_v2.rawref._rawref",
+)
 NATIVE = (
     "cuda",
     "flashinfer",
     "mpi4py",
     "tensorrt",
+    "tensorrt_llm._torch.custom_ops.cute_dsl_custom_ops",  # kernels written in CuTe DSL
     "tensorrt_llm.bindings",
     "tensorrt_llm.deep_ep",
     "tensorrt_llm.deep_gemm",
+    *_RAW_REFERENCES,
 )
 # Imported by the host for features that the rig never reaches. A real installation is preferred.
 UNUSED = (
     "datasets",
+    "etcd3",
+    "graphviz",
     "h5py",
     "lark",
     "llguidance",
+    "llist",
+    "mistral_common",
     "onnx",
     "onnx_graphsurgeon",
+    "onnxscript",
     "pandas",
+    "partial_json_parser",
     "sentencepiece",
     "soundfile",
     "torchvision",
@@ -83,6 +98,10 @@ class _Module(types.ModuleType):
 _roots = list(NATIVE)
 
 
+def use_the_real(package):
+    _roots.remove(package)
+
+
 def _is_stubbed(module_name):
     return any(module_name == root or module_name.startswith(f"{root}.") for root in _roots)
 
@@ -103,7 +122,13 @@ def install():
     import transformers.utils.import_utils  # noqa: F401
 
     _roots.extend(name for name in UNUSED if importlib.util.find_spec(name) is None)
+    if "mistral_common" in _roots:  # Transformers' wrapper can't be imported without it
+        _roots.append("transformers.tokenization_mistral_common")
     hooks.add_finder(_Finder())
+    sys.modules["cuda.tile"] = None  # optional: with a placeholder, the host would look for its compiler
+    for module in _RAW_REFERENCES:  # its classes are subscripted in annotations
+        provide(f"{module}.ref", weakref.ref)
+        provide(f"{module}.ReferenceType", weakref.ref)
     provide("xgrammar.structural_tag.Format", dict)  # a field's type in the server's protocol
     provide("tensorrt.__version__", "10.13.0")
     provide("tensorrt_llm.bindings.steady_clock_now", _steady_clock_now)

@@ -1,4 +1,4 @@
-"""AutoDeploy was written for torch 2.8. These let its export and pattern matchers run on a later one."""
+"""AutoDeploy was written for torch 2.8 or 2.9. These let its export and matchers run on a later one."""
 
 import functools
 import inspect

@@ -28,9 +28,26 @@ def _decay(A_log, a, dt_bias, beta, threshold):
     return -_at(A_log, heads).float().exp() * F.softplus(a.float() + _at(dt_bias, heads), beta, threshold)
 
 
+def _delta_rule_in_blocks(q, k, v, g, beta, state):
+    """The same, by a triangular solve for each 64 tokens. The host warms up with prompts of thousands."""
+    outs = []
+    for block in zip(*(x.transpose(0, 1).split(64, dim=1) for x in (q, k, v, g, beta)), strict=True):
+        q, k, v, g, beta = block
+        g, beta = g.cumsum(1)[..., None], beta[..., None]
+        decay = (g - g.mT).tril().exp().tril()
+        errors = torch.linalg.solve_triangular(
+            beta * decay * (k @ k.mT), beta * (v - g.exp() * k @ state), upper=False, unitriangular=True
+        )
+        outs.append(g.exp() * q @ state + decay * (q @ k.mT) @ errors)
+        state = g[:, -1:].exp() * state + ((g[:, -1:] - g).exp() * k).mT @ errors
+    return torch.cat(outs, dim=1).transpose(0, 1).contiguous(), state
+
+
 def _delta_rule(q, k, v, g, beta, state):
     """One sequence, token by token. Inputs are float32 [tokens, heads, ...]; state is [heads, K, V]."""
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+    if len(v) > 128:
+        return _delta_rule_in_blocks(q, k, v, g, beta, state)
     out = torch.empty_like(v)
     for t in range(len(v)):
         state = state * g[t].exp()[:, None, None]
@@ -76,6 +93,26 @@ def _update(grid, *, q, k, v, a, b, o, h0_source, h0_indices, cu_seqlens, B, T, 
             states[slot] = state
 
 
+def _update_from_gates(
+    grid, *, q, k, v, g, beta, o, h0_source, h0_indices, cu_seqlens, B, T, H, HV, K, V, **rest
+):
+    require(
+        rest["USE_QK_L2NORM_IN_KERNEL"] and not rest["IS_BETA_HEADWISE"], "the rig has Qwen3.5's form only"
+    )
+    q, k = (_at(x, B * T, H, K).float() for x in (q, k))
+    q, k = (x / (x.norm(dim=-1, keepdim=True) + 1e-6) for x in (q, k))
+    gates = (_at(x, B * T, HV).float() for x in (g, beta))
+    inputs = q * rest["scale"], k, _at(v, B * T, HV, V).float(), *gates
+    states, spans = _at(h0_source, len(h0_source), HV, K, V), _spans(cu_seqlens, B, T)
+    for span, slot in zip(spans, _at(h0_indices, len(spans)).tolist(), strict=True):
+        state = states[slot].float() if slot >= 0 else torch.zeros(HV, K, V)
+        out, state = _delta_rule(*(x[span] for x in inputs), state)
+        if not rest["DISABLE_OUTPUT_CALCULATION"]:
+            _at(o, B * T, HV, V)[span] = out
+        if slot >= 0 and not rest["DISABLE_STATE_UPDATE"]:
+            states[slot] = state
+
+
 def _gated_norm(grid, *, X, Y, W, B, Z, M, N, eps, NORM_BEFORE_GATE, IS_RMS_NORM, **strides):
     shape = (M, grid[1], N)
     x = _at(X, *shape, row_stride=strides["stride_x_row"]).float()
@@ -97,15 +134,14 @@ class _Kernel:
         self.name, self.real, self.stand_in = name, real, stand_in
 
     def __getitem__(self, grid):
-        return functools.partial(self._run, grid)
+        return functools.partial(launch(self.name)(self._run), grid)
 
     def _run(self, grid, *args, num_warps=None, num_stages=None, **kwargs):
         kwargs.update(zip(self.real.arg_names, args, strict=False))
-        with launch(self.name):
-            if settings.interpret_triton:
-                interpreter.run(self.real, grid, kwargs)
-            else:
-                self.stand_in(grid, **kwargs)
+        if settings.interpret_triton:
+            interpreter.run(self.real, grid, kwargs)
+        else:
+            self.stand_in(grid, **kwargs)
 
 
 def _replace(name, stand_in, module):
@@ -161,6 +197,11 @@ _KERNELS = (
         f"{_MODULES}.fla.fused_sigmoid_gating_recurrent",
         "fused_sigmoid_gating_delta_rule_update_kernel",
         _update,
+    ),
+    (
+        f"{_MODULES}.fla.fused_recurrent",
+        "fused_recurrent_gated_delta_rule_update_fwd_kernel",
+        _update_from_gates,
     ),
     (f"{_MODULES}.mamba.layernorm_gated", "_layer_norm_fwd_1pass_kernel", _gated_norm),
 )

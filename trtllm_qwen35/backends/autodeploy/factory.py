@@ -10,27 +10,21 @@ from tensorrt_llm._torch.auto_deploy.models.factory import FullModelExportInfo
 from tensorrt_llm._torch.auto_deploy.models.hf import AutoModelForCausalLMFactory
 from torch.export import Dim
 
-from ...checkpoint import Checkpoint
-from ...checkpoint.checkpoint import read_checkpoint
-from ...checkpoint.config import with_overrides
-from ...checkpoint.files import Json, read_json
-from ...compat.tokenizer import load_tokenizer
+from ...checkpoint import cached_checkpoint
+from ...checks import check_plan
 from ...findings import stop_on_errors
-from ...planning.checks import check_plan
-from ...planning.checks.autodeploy import STATE_DTYPE
-from ...planning.plan import Plan, make_plan
-from ...planning.target import Backend, Options, Target
-from ..host_options import current_gpu
-from .loading import load_planned
+from ...hosts.adapters.tokenizer import load_tokenizer
+from ...hosts.options.arguments import Arguments
+from ...hosts.options.values import Backend
+from ...layers.humming.verification import verified
+from ...planning.plan import Plan
+from ..front_end import current_device, plan_here
+from .loading import load_humming_units, load_planned
 from .model import Qwen35ForCausalLM
 
 NAME = "Qwen35ForCausalLM"
 # Of an `LLM`'s options, a factory is given little but `model_kwargs`. Ours travel under this key.
 OPTIONS_KEY = "trtllm_qwen35"
-
-
-def checkpoint_at(folder: Path, model_kwargs: Json) -> Checkpoint:
-    return read_checkpoint(folder, with_overrides(read_json(folder / "config.json"), model_kwargs))
 
 
 class _ExportInfo(FullModelExportInfo):
@@ -42,9 +36,9 @@ class _ExportInfo(FullModelExportInfo):
 class Qwen35Factory(AutoModelForCausalLMFactory):
     @functools.cached_property
     def plan(self) -> Plan:
-        options = Options(**{"state_dtype": STATE_DTYPE, **self.model_kwargs.get(OPTIONS_KEY, {})})
-        checkpoint = checkpoint_at(Path(self.model), self.model_kwargs)
-        return make_plan(checkpoint, Target(Backend.AUTODEPLOY, current_gpu(), options))
+        checkpoint = cached_checkpoint(Path(self.model), self.model_kwargs)
+        plan, _ = plan_here(checkpoint, Backend.AUTODEPLOY, Arguments(self.model_kwargs.get(OPTIONS_KEY, {})))
+        return plan
 
     @property
     def vocab_size_padded(self) -> int:
@@ -55,6 +49,7 @@ class Qwen35Factory(AutoModelForCausalLMFactory):
 
     def _build_model(self, device: Any) -> torch.nn.Module:
         stop_on_errors(check_plan(self.plan), force=self.plan.target.switches.force)
+        self.plan = verified(self.plan, current_device)
         return Qwen35ForCausalLM(self.plan).eval()
 
     def get_export_infos(self, model: torch.nn.Module) -> list[Any]:
@@ -63,6 +58,7 @@ class Qwen35Factory(AutoModelForCausalLMFactory):
     def load_or_random_init(self, model: torch.nn.Module, device: Any, *args: Any, **kwargs: Any) -> None:
         if self.skip_loading_weights:
             super().load_or_random_init(model, device, *args, **kwargs)
+            load_humming_units(model, self.plan, torch.device(device))  # which have no shape until they load
         else:
             load_planned(model, self.plan, torch.device(device))
 

@@ -4,31 +4,27 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import tensorrt_llm
 from tensorrt_llm._torch.auto_deploy.llm_args import LlmArgs
-from tensorrt_llm._torch.auto_deploy.shim import ad_executor
 
-from ... import __version__
+from ...checkpoint import cached_checkpoint
 from ...checkpoint.files import Json
-from ...compat.model_types import register_model_types
-from ...findings import Finding, error, log, logger, note, stop_on_errors, warning
-from ...planning.checks import check_plan
-from ...planning.checks.autodeploy import STATE_DTYPE, default_max_seq_len
-from ...planning.memory import estimate_memory
-from ...planning.plan import Plan, make_plan
-from ...planning.target import UNSET_BATCH_SIZE, Backend, Options, Target
-from .. import llm_api
-from ..host_options import current_gpu, speculation_name
-from . import factory, ops
+from ...findings import Finding, error, log, note, warning
+from ...hosts.options.arguments import Arguments
+from ...hosts.options.values import KV, Backend, Key
+from ...planning.plan import Plan
+from ..front_end import admit, changed_arguments, plan_here
+from ..llm_api import Tokens
+from ..model_types import register_model_types
+from . import factory
 from .routing import our_folder
 
 # The host refuses these with advice to use world_size, which can't work for this model either.
-_PARALLEL = {
-    "tensor_parallel_size": "tp_size",
-    "pipeline_parallel_size": "pp_size",
-    "context_parallel_size": "cp_size",
-    "moe_expert_parallel_size": "ep_size",
-}
+_PARALLEL = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "context_parallel_size",
+    "moe_expert_parallel_size",
+)
 _LARGEST_CACHE_SHARE = 0.8  # the host compiles the model after it has sized the cache
 
 
@@ -44,33 +40,11 @@ def _cache_settings(given: Json) -> Json:
     return dict(cache) if isinstance(cache, dict) else {k: getattr(cache, k) for k in cache.model_fields_set}
 
 
-def _state_dtype(requested: str) -> str:
-    host = ops.host_delta_rule_arguments()
-    if not host:
-        return STATE_DTYPE if requested == "auto" else requested
-    return STATE_DTYPE if "A_log" in host else "auto"  # the host's op decides
-
-
-def _options(given: Json, args: Any) -> Options:
-    sizes: Json = {field: int(given.get(key) or 1) for key, field in _PARALLEL.items()}
-    sizes["tp_size"] = max(sizes["tp_size"], args.world_size)
-    dtype = args.model_kwargs.get("dtype") or args.model_kwargs.get("torch_dtype") or args.dtype
-    batch, cache = _chosen(given, args, "max_batch_size"), args.kv_cache_config
-    return Options(
-        **sizes,
-        dtype=str(dtype).removeprefix("torch."),
-        state_dtype=_state_dtype(cache.mamba_ssm_cache_dtype),
-        kv_dtype=getattr(args, "kv_cache_dtype", "auto") if cache.dtype == "auto" else cache.dtype,
-        max_batch_size=None if batch == UNSET_BATCH_SIZE else batch,
-        max_num_tokens=args.max_num_tokens or Options.max_num_tokens,
-        max_seq_len=_chosen(given, args, "max_seq_len"),
-        # 1.2.0rc1 accepts the option and ignores it.
-        chunked_prefill=args.enable_chunked_prefill and hasattr(ad_executor, "ContextChunkingPolicy"),
-        max_beam_width=args.max_beam_width or 1,
-        block_reuse=_cache_settings(given).get("enable_block_reuse"),
-        speculation=speculation_name(args.speculative_config),
-        lora=args.lora_config is not None,
-    )
+def _arguments(given: Json, args: Any) -> Arguments:
+    overrides: dict[Key, Any] = {(name,): given.get(name) for name in _PARALLEL}
+    overrides |= {(name,): _chosen(given, args, name) for name in ("max_batch_size", "max_seq_len")}
+    overrides[KV, "enable_block_reuse"] = _cache_settings(given).get("enable_block_reuse")
+    return Arguments(args, overrides)
 
 
 def _host_findings(args: Any, plan: Plan) -> Iterator[Finding]:
@@ -78,56 +52,41 @@ def _host_findings(args: Any, plan: Plan) -> Iterator[Finding]:
         yield error(
             "option-invalid", f"mode is {args.mode}, and this model runs only as a graph", "mode: graph"
         )
-    if plan.fp8_kv_cache and args.attn_backend in ("torch", "triton"):
-        message = f"the KV cache is to be FP8, which attn_backend {args.attn_backend} can't read"
-        yield error("kv-cache-unsupported", message, "attn_backend: flashinfer")
     if args.enable_chunked_prefill and not plan.target.options.chunked_prefill:
         message = "this host's AutoDeploy ignores enable_chunked_prefill"
         yield warning("prompt-limit", message, "raise max_num_tokens, or use --backend pytorch")
 
 
-def _apply_defaults(given: Json, args: Any, plan: Plan) -> Iterator[Finding]:
-    """Change `given`, and say so."""
-    options = plan.target.options
-    given["max_num_tokens"] = options.max_num_tokens
-    if options.block_reuse is None:
-        given["kv_cache_config"] = args.kv_cache_config.model_copy(update={"enable_block_reuse": False})
-        yield note(
-            "default-applied", "block reuse is off, because this host keeps no recurrent state for blocks"
-        )
-    if options.max_batch_size is None:
-        given["max_batch_size"] = estimate_memory(plan).default_batch_size(options.max_num_tokens)
-        message = f"max_batch_size is {given['max_batch_size']}, so that the recurrent state fits"
-        yield note("default-applied", message, "set max_batch_size, to any value but 2048, to choose")
-    if options.max_seq_len is None:
-        given["max_seq_len"] = default_max_seq_len(plan)
-        message = f"max_seq_len is {given['max_seq_len']}, the longest prompt that can run"
-        yield note("default-applied", message, "set max_seq_len to choose")
+def _size_the_cache(given: Json, args: Any) -> None:
+    """Only early hosts have this option."""
     if "free_mem_ratio" in LlmArgs.model_fields and _chosen(given, args, "free_mem_ratio") is None:
-        share = min(args.kv_cache_config.free_gpu_memory_fraction or 1, _LARGEST_CACHE_SHARE)
-        given["free_mem_ratio"] = share
+        ratio = min(args.kv_cache_config.free_gpu_memory_fraction or 1, _LARGEST_CACHE_SHARE)
+        given["free_mem_ratio"] = ratio
         message = (
-            f"free_mem_ratio is {share}, or all requests would share a KV cache of about one step's tokens"
+            f"free_mem_ratio is {ratio}, or all requests would share a KV cache of about one step's tokens"
         )
-        yield note("default-applied", message, "set free_mem_ratio to choose")
+        log([note("default-applied", message, "set free_mem_ratio to choose")])
 
 
 def _configure(llm: Any, folder: Path, given: Json) -> None:
     known = {k: v for k, v in given.items() if k in LlmArgs.model_fields and k not in (*_PARALLEL, "backend")}
     args = LlmArgs(**known)
-    checkpoint = factory.checkpoint_at(folder, args.model_kwargs)
-    plan = make_plan(checkpoint, Target(Backend.AUTODEPLOY, current_gpu(), _options(given, args)))
-    findings = [*check_plan(plan), *_host_findings(args, plan)]
-    stop_on_errors(findings, force=plan.target.switches.force)
+    checkpoint = cached_checkpoint(folder, args.model_kwargs)
+    plan, findings = plan_here(checkpoint, Backend.AUTODEPLOY, _arguments(given, args))
+    defaults = admit(plan, [*findings, *_host_findings(args, plan)])
     register_model_types()
-    host = f"AutoDeploy of TensorRT-LLM {tensorrt_llm.__version__}"
-    logger.info("%s serves %s on %s. %s", __version__, checkpoint.architecture, host, llm_api.EVIDENCE)
-    log([*findings, *_apply_defaults(given, args, plan)])
     options = plan.target.options
-    for_workers = {"dtype": plan.dtype, "state_dtype": plan.state_dtype, "kv_dtype": options.kv_dtype}
+    given |= changed_arguments(args, ((default.key, default.value) for default in defaults))
+    given["max_num_tokens"] = options.max_num_tokens
+    _size_the_cache(given, args)
+    for_workers = {
+        "dtype": plan.dtype,
+        "max_batch_size": given.get("max_batch_size", options.max_batch_size),
+        KV: {"mamba_ssm_cache_dtype": plan.state_dtype, "dtype": options.kv_dtype},
+    }
     given["model_kwargs"] = {**args.model_kwargs, factory.OPTIONS_KEY: for_workers}
     given["model_factory"] = factory.NAME
-    llm._qwen35_stop_token_ids = checkpoint.stop_token_ids
+    llm._qwen35_tokens = Tokens.of(plan)
     llm._qwen35_longest_prompt = None if options.chunked_prefill else options.max_num_tokens
 
 

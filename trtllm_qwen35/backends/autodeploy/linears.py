@@ -1,4 +1,4 @@
-"""Modules with weight matrices, each in the format that the plan gives its unit.
+"""Modules for the units that are unquantized, or that the plan gives to the host's kernels.
 
 They call the host's quantized ops themselves. Its own transforms take one format for the whole model,
 choose modules by name patterns, and load scales only from the shard that has their weight.
@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...checkpoint.formats import NVFP4_GROUP, Format
+from ...formats import FP8_TENSOR, NVFP4, PLAIN, Format, nvfp4
 from ...planning.plan import Plan
 from ...planning.units import Unit
 from ...weights.operands import Operands, expert_operands, linear_operands
 from ...weights.reader import Reader
 from . import ops
 
-_RANGES = {Format.FP8_TENSOR: 448.0, Format.NVFP4: 6.0 * 448.0}
-_TENSOR_SCALES = {Format.FP8_TENSOR: "weight_scale", Format.NVFP4: "weight_scale_2"}
+_RANGES = {FP8_TENSOR: 448.0, NVFP4: nvfp4.RANGE}
+_TENSOR_SCALES = {FP8_TENSOR: "weight_scale", NVFP4: "weight_scale_2"}
 
 
 def unfilled(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
@@ -26,9 +26,9 @@ def unfilled(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
 
 
 def _weight(stored: Format, dtype: torch.dtype, *shape: int) -> nn.Parameter:
-    if stored is Format.NVFP4:
+    if stored is NVFP4:
         return unfilled(*shape[:-1], shape[-1] // 2, dtype=torch.uint8)
-    return unfilled(*shape, dtype=dtype if stored is Format.PLAIN else torch.float8_e4m3fn)
+    return unfilled(*shape, dtype=dtype if stored is PLAIN else torch.float8_e4m3fn)
 
 
 def _swizzled(scales: Tensor) -> Tensor:
@@ -38,21 +38,21 @@ def _swizzled(scales: Tensor) -> Tensor:
 
 def _op_scales(stored: Format, inputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """ModelOpt's two scales as the op takes them. NVFP4's multiplies its inputs, and then its outputs."""
-    return (1 / inputs, inputs * weights) if stored is Format.NVFP4 else (inputs, weights)
+    return (1 / inputs, inputs * weights) if stored is NVFP4 else (inputs, weights)
 
 
-class Linear(nn.Module):
+class HostLinear(nn.Module):
     def __init__(self, unit: Unit, dtype: torch.dtype) -> None:
         super().__init__()
-        self.format, self.calibrated = unit.format, unit.input_scale is not None
+        self.format, self.calibrated = unit.runs_as, unit.input_scale is not None
         rows, columns = unit.shapes[0]
-        self.weight = _weight(unit.format, dtype, rows, columns)
-        if unit.format is not Format.PLAIN:
+        self.weight = _weight(unit.runs_as, dtype, rows, columns)
+        if unit.runs_as is not PLAIN:
             self.tensor_scale = unfilled()
         if self.calibrated:
             self.input_scale = unfilled()
-        if unit.format is Format.NVFP4:
-            tiles = -(-rows // 128) * -(-columns // (4 * NVFP4_GROUP))
+        if unit.runs_as is NVFP4:
+            tiles = -(-rows // 128) * -(-columns // (4 * nvfp4.GROUP))
             self.group_scales = unfilled(512 * tiles, dtype=torch.uint8)
 
     def _scales(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,10 +62,10 @@ class Linear(nn.Module):
         return _op_scales(self.format, largest / _RANGES[self.format], self.tensor_scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.format is Format.PLAIN:
+        if self.format is PLAIN:
             return F.linear(x, self.weight)
         host, (before, after) = torch.ops.auto_deploy, self._scales(x)
-        if self.format is Format.FP8_TENSOR:
+        if self.format is FP8_TENSOR:
             return host.torch_quant_fp8_linear(x, self.weight, None, before, after)
         return host.torch_quant_nvfp4_linear(
             x.contiguous(), self.weight, None, before, self.group_scales, after
@@ -75,12 +75,12 @@ class Linear(nn.Module):
 def linear_tensors(plan: Plan, unit: Unit, reader: Reader, device: torch.device) -> Operands:
     (stored,) = linear_operands(plan, unit, reader, getattr(torch, plan.dtype))
     tensors = {"weight": stored["weight"]}
-    if unit.format is Format.NVFP4:
+    if unit.runs_as is NVFP4:
         tensors["group_scales"] = _swizzled(stored["weight_scale"].to(device))
-    if unit.format is not Format.PLAIN:
-        tensors["tensor_scale"] = stored[_TENSOR_SCALES[unit.format]]
+    if unit.runs_as is not PLAIN:
+        tensors["tensor_scale"] = stored[_TENSOR_SCALES[unit.runs_as]]
     if "input_scale" in stored:
-        scales = _op_scales(unit.format, stored["input_scale"], tensors["tensor_scale"])
+        scales = _op_scales(unit.runs_as, stored["input_scale"], tensors["tensor_scale"])
         tensors["input_scale"], tensors["tensor_scale"] = scales
     return tensors
 
@@ -88,24 +88,24 @@ def linear_tensors(plan: Plan, unit: Unit, reader: Reader, device: torch.device)
 def _expert_scales(unit: Unit) -> Iterator[nn.Parameter]:
     """In the fused kernel's order."""
     (width, hidden), count = unit.shapes[0], unit.copies
-    if unit.format is Format.FP8_TENSOR:
+    if unit.runs_as is FP8_TENSOR:
         yield from (unfilled(count), unfilled(), unfilled(count), unfilled())
-    elif unit.format is Format.NVFP4:
+    elif unit.runs_as is NVFP4:
         for rows, columns in ((2 * width, hidden), (hidden, width)):
-            groups = unfilled(count, rows, columns // (4 * NVFP4_GROUP), dtype=torch.int32)
+            groups = unfilled(count, rows, columns // (4 * nvfp4.GROUP), dtype=torch.int32)
             yield from (unfilled(), groups, unfilled(count))
 
 
-class Experts(nn.Module):
+class HostExperts(nn.Module):
     def __init__(self, unit: Unit, dtype: torch.dtype) -> None:
         super().__init__()
         width, hidden = unit.shapes[0]
-        self.up_gate = _weight(unit.format, dtype, unit.copies, 2 * width, hidden)
-        self.down = _weight(unit.format, dtype, unit.copies, hidden, width)
+        self.up_gate = _weight(unit.runs_as, dtype, unit.copies, 2 * width, hidden)
+        self.down = _weight(unit.runs_as, dtype, unit.copies, hidden, width)
         self.scales = nn.ParameterList(_expert_scales(unit))
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        return ops.experts(x, chosen, shares, self.up_gate, self.down, list(self.scales))
+    def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return ops.experts(x, top_k_index, top_k_weights, self.up_gate, self.down, list(self.scales))
 
 
 def _stacked(products: list[list[Operands]], name: str, device: torch.device) -> Tensor:
@@ -123,17 +123,17 @@ def expert_tensors(plan: Plan, unit: Unit, reader: Reader, device: torch.device)
     stored = list(expert_operands(unit, reader, getattr(torch, plan.dtype)))
     products = {"up_gate": [[up, gate] for gate, up, _ in stored], "down": [[down] for *_, down in stored]}
     tensors = {name: _stacked(product, "weight", device) for name, product in products.items()}
-    if unit.format is Format.PLAIN:
+    if unit.runs_as is PLAIN:
         return tensors
     # The kernel quantizes a product's inputs once for all experts, so the widest range serves.
-    name = _TENSOR_SCALES[unit.format]
+    name = _TENSOR_SCALES[unit.runs_as]
     inputs = [torch.stack([parts[0]["input_scale"] for parts in p]).max() for p in products.values()]
     outputs = [
         scale * torch.stack([parts[0][name] for parts in product])
         for scale, product in zip(inputs, products.values(), strict=True)
     ]
     scales = [outputs[0], 1 / inputs[1], outputs[1], inputs[0]]
-    if unit.format is Format.NVFP4:
+    if unit.runs_as is NVFP4:
         scales = []
         for product, before, after in zip(products.values(), inputs, outputs, strict=True):
             groups = _stacked(product, "weight_scale", device)

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ...findings import refusal, some
+from ...findings import first_few, refusal
+from ...layers.humming.modules import HummingExperts, HummingLinear
+from ...planning.kernel import Provider
 from ...planning.plan import Plan
 from ...planning.units import Kind
+from ...weights.packed import ExpertShare
 from ...weights.reader import Reader
 from . import rotary
 from .linears import expert_tensors, linear_tensors
@@ -24,15 +27,29 @@ def _tensors(plan: Plan, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         tensor = reader.read(stored)
         centred = name.endswith("norm.weight") and ".linear_attn." not in name
         yield name, tensor.float() + 1 if centred else tensor
-    for unit in tqdm(plan.units, desc="Loading weights", disable=None):
+    units = [unit for unit in plan.units if unit.kernel.provider is not Provider.HUMMING]
+    for unit in tqdm(units, desc="Loading weights", disable=None):
         read = expert_tensors if unit.kind is Kind.EXPERTS else linear_tensors
         for leaf, tensor in read(plan, unit, reader, device).items():
             yield f"{unit.name}.{leaf}", tensor
 
 
 @torch.no_grad()
+def load_humming_units(model: nn.Module, plan: Plan, device: torch.device) -> None:
+    reader = Reader()
+    for unit in tqdm(plan.units_of(Provider.HUMMING), desc="Loading packed weights", disable=None):
+        module = model.get_submodule(unit.name)
+        if unit.kind is Kind.EXPERTS:
+            HummingExperts.load(module, plan, unit, reader, device, ExpertShare())
+        else:
+            HummingLinear.load(module, plan, unit, reader, device)
+
+
+@torch.no_grad()
 def load_planned(model: nn.Module, plan: Plan, device: torch.device) -> None:
-    unfilled, misfits = dict(model.named_parameters()), []
+    packed = tuple(f"{unit.name}." for unit in plan.units_of(Provider.HUMMING))
+    unfilled = {name: value for name, value in model.named_parameters() if not name.startswith(packed)}
+    misfits = []
     for name, tensor in _tensors(plan, device):
         if name not in unfilled or unfilled[name].shape != tensor.shape:
             misfits.append(name)
@@ -41,7 +58,10 @@ def load_planned(model: nn.Module, plan: Plan, device: torch.device) -> None:
         filled = nn.Parameter(tensor.to(device, unfilled.pop(name).dtype), requires_grad=False)
         setattr(model.get_submodule(owner), leaf, filled)
     if names := sorted({*misfits, *unfilled}):
-        message = f"after AutoDeploy's transforms, these parameters and tensors do not match: {some(names)}"
+        message = (
+            f"after AutoDeploy's transforms, these parameters and tensors do not match: {first_few(names)}"
+        )
         raise refusal(
             "host-unsupported", message, "remove `transforms` from the options, or use --backend pytorch"
         )
+    load_humming_units(model, plan, device)

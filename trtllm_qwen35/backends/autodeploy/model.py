@@ -10,10 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...checkpoint.config import LINEAR_ATTENTION, TextConfig
+from ...layers.humming.modules import HummingExperts, HummingLinear
+from ...planning.kernel import Provider
 from ...planning.plan import Plan
-from ...planning.units import Kind
+from ...planning.units import Kind, Unit
+from ...weights.packed import ExpertShare
 from . import ops, rotary
-from .linears import Experts, Linear, unfilled
+from .linears import HostExperts, HostLinear, unfilled
 
 
 class Output(NamedTuple):
@@ -32,6 +35,14 @@ class Norm(nn.Module):
         return (normal if gate is None else normal * F.silu(gate.float())).to(x.dtype)
 
 
+def _module_for(unit: Unit, dtype: torch.dtype) -> nn.Module:
+    experts = unit.kind is Kind.EXPERTS
+    if unit.kernel.provider is Provider.HUMMING:
+        with torch.device("meta"):
+            return HummingExperts(unit, ExpertShare()) if experts else HummingLinear(unit)
+    return HostExperts(unit, dtype) if experts else HostLinear(unit, dtype)
+
+
 class _Block(nn.Module):
     """Has a child for each unit of the plan that is directly under its name."""
 
@@ -41,8 +52,7 @@ class _Block(nn.Module):
         for unit in plan.units:
             parent, _, leaf = unit.name.rpartition(".")
             if parent == name:
-                kind = Experts if unit.kind is Kind.EXPERTS else Linear
-                self.add_module(leaf, kind(unit, getattr(torch, plan.dtype)))
+                self.add_module(leaf, _module_for(unit, getattr(torch, plan.dtype)))
 
     def project(self, leaf: str, x: Tensor) -> Tensor:
         return self.get_submodule(leaf)(x)
@@ -54,14 +64,14 @@ class Attention(_Block):
         self.q_norm, self.k_norm = (Norm(self.sizes.head_dim, self.sizes) for _ in range(2))
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        width, turned, host = self.sizes.head_dim, cos.shape[-1], torch.ops.auto_deploy
+        width, rope_dim, host = self.sizes.head_dim, cos.shape[-1], torch.ops.auto_deploy
         q, gate = self.project("q_proj", x).unflatten(2, (-1, 2 * width)).chunk(2, dim=3)
         k, v = (self.project(leaf, x).unflatten(2, (-1, width)) for leaf in ("k_proj", "v_proj"))
         q, k = self.q_norm(q), self.k_norm(k)
         # Contiguous, because the op that replaces this one for 16-bit models takes views of them.
-        heads = (q[..., :turned].contiguous(), k[..., :turned].contiguous())
-        q_turned, k_turned = host.torch_rope_with_explicit_cos_sin(*heads, cos, sin, 2)
-        q, k = torch.cat((q_turned, q[..., turned:]), 3), torch.cat((k_turned, k[..., turned:]), 3)
+        heads = (q[..., :rope_dim].contiguous(), k[..., :rope_dim].contiguous())
+        q_rotated, k_rotated = host.torch_rope_with_explicit_cos_sin(*heads, cos, sin, 2)
+        q, k = torch.cat((q_rotated, q[..., rope_dim:]), 3), torch.cat((k_rotated, k[..., rope_dim:]), 3)
         out = host.torch_attention(q, k, v, is_causal=True, scale=width**-0.5, layout="bsnd")
         return self.project("o_proj", (out * gate.sigmoid()).flatten(2))
 

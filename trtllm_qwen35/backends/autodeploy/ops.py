@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...checkpoint.formats import NVFP4_GROUP
+from ...formats import nvfp4
 
 
 def host_delta_rule_arguments() -> tuple[str, ...]:
@@ -52,7 +52,7 @@ def delta_rule(
 
 @torch.library.custom_op("trtllm_qwen35::experts", mutates_args=())
 def experts(
-    x: Tensor, chosen: Tensor, shares: Tensor, up_gate: Tensor, down: Tensor, scales: list[Tensor]
+    x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, up_gate: Tensor, down: Tensor, scales: list[Tensor]
 ) -> Tensor:
     """The host's fused kernel, called as its PyTorch backend calls it.
 
@@ -63,10 +63,14 @@ def experts(
     if up_gate.dtype == torch.float8_e4m3fn:
         rows, _ = torch.ops.tensorrt_llm.static_quantize_e4m3_per_tensor(rows, scales[3])
     elif up_gate.dtype == torch.uint8:
-        rows, more["input_sf"] = torch.ops.trtllm.fp4_quantize(rows, scales[0], NVFP4_GROUP, False)
+        rows, more["input_sf"] = torch.ops.trtllm.fp4_quantize(rows, scales[0], nvfp4.GROUP, False)
         up_gate, down = up_gate.view(torch.int64), down.view(torch.int64)
-    chosen, shares = (t.reshape(len(rows), -1).contiguous() for t in (chosen.int(), shares))
-    out = torch.ops.trtllm.fused_moe(rows, chosen, shares, up_gate, None, down, None, x.dtype, scales, **more)
+    top_k_index, top_k_weights = (
+        t.reshape(len(rows), -1).contiguous() for t in (top_k_index.int(), top_k_weights)
+    )
+    out = torch.ops.trtllm.fused_moe(
+        rows, top_k_index, top_k_weights, up_gate, None, down, None, x.dtype, scales, **more
+    )
     return out[0].view(x.shape)
 
 

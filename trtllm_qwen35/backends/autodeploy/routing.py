@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...checkpoint.config import qwen3_5_folder, text_section
 from ...checkpoint.files import Json, find_folder, is_hub_id, local_folder, read_json
-from ...compat.host import has_file, is_native
+from ...hosts.source import has_file, is_native
 
 # A user who names any other factory has their own model.
 _STOCK_FACTORIES = (None, "AutoModelForCausalLM", "AutoModelForImageTextToText", "Qwen35ForCausalLM")

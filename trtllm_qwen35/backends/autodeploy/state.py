@@ -1,4 +1,4 @@
-"""Tells AutoDeploy how to give our ops their state. Hosts ask in three ways, and each is answered."""
+"""Tells AutoDeploy how to give our ops their state. It covers three generations of that interface."""
 
 import functools
 from typing import Any

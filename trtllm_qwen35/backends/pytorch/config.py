@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,17 +9,20 @@ from typing import Any
 import torch
 from tensorrt_llm._torch.models.checkpoints.hf.config_loader import HfConfigLoader
 from tensorrt_llm.models.modeling_utils import QuantConfig
-from tensorrt_llm.quantization.mode import QuantAlgo
 from transformers import PretrainedConfig
 
-from ...checkpoint import Checkpoint
-from ...checkpoint.checkpoint import read_checkpoint
-from ...checkpoint.config import qwen3_5_folder, with_overrides
-from ...checkpoint.files import Json, read_json
-from ...planning.plan import Plan, make_plan
-from ...planning.target import Backend, Options, Target, model_dtype
+from ...checkpoint import Checkpoint, cached_checkpoint
+from ...checkpoint.config import qwen3_5_folder
+from ...checkpoint.files import Json
+from ...checks import check_plan
+from ...findings import stop_on_errors
+from ...hosts.options.arguments import Arguments
+from ...hosts.options.values import Backend
+from ...layers.humming.verification import verified
+from ...planning.plan import Plan
+from ...planning.target import Target, model_dtype
 from ...planning.vision import why_no_images
-from ..host_options import current_gpu, parallel_options, speculation_name
+from ..front_end import current_device, plan_here
 
 QWEN3_NEXT = "Qwen3NextForCausalLM"
 # The host picks the model's class, and by that its input processor, from the architecture.
@@ -34,39 +35,26 @@ class Qwen35HostConfig(PretrainedConfig):
     model_type = "qwen3_5"
 
 
-@functools.lru_cache(maxsize=1)
-def _read(folder: Path, overrides: str, stamp: object) -> Checkpoint:
-    return read_checkpoint(folder, with_overrides(read_json(folder / "config.json"), json.loads(overrides)))
-
-
-def checkpoint_at(folder: Path, overrides: Json | None) -> Checkpoint:
-    """The host asks for the config several times a start, and large headers take seconds."""
-    stats = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
-    stamp = tuple((name, stat.st_size, stat.st_ctime_ns) for name, stat in stats)
-    return _read(folder, json.dumps(overrides or {}, default=str), stamp)
-
-
-def requested_dtype(overrides: Json | None, otherwise: str) -> str:
+def _requested_dtype(overrides: Json | None) -> str:
     given = overrides or {}
-    return str(given.get("dtype") or given.get("torch_dtype") or otherwise).removeprefix("torch.")
-
-
-def kv_cache_algorithm(checkpoint: Checkpoint) -> Any:
-    return QuantAlgo.FP8 if checkpoint.metadata.kv_cache == "FP8" else None
+    return str(given.get("dtype") or given.get("torch_dtype") or "auto").removeprefix("torch.")
 
 
 def _pretrained_config(checkpoint: Checkpoint, overrides: Json | None) -> Qwen35HostConfig:
-    text, sees = checkpoint.config, not why_no_images(checkpoint, Target(Backend.PYTORCH))
+    text, takes_images = checkpoint.config, not why_no_images(checkpoint, Target(Backend.PYTORCH))
     settings = text.qwen3_next_settings() | {
-        "architectures": [WITH_VISION if sees else checkpoint.architecture],
+        "architectures": [WITH_VISION if takes_images else checkpoint.architecture],
         "max_position_embeddings": text.longest_context,  # the rows of the host's table of angles
         "hidden_act": "silu",
         "attention_bias": False,
+        "num_nextn_predict_layers": 1,  # the MTP head's, which the host then runs for each draft token
         "full_attention_interval": text.full_attention_interval,
         "eos_token_id": list(checkpoint.configured_stops),
-        "dtype": getattr(torch, model_dtype(text, requested_dtype(overrides, "auto"))),
+        "dtype": getattr(torch, model_dtype(text, _requested_dtype(overrides))),
         "name_or_path": str(checkpoint.folder),
         "config_overrides": overrides,
+        "front_end_options": {},
+        "rejected_units": [],
     }
     config = Qwen35HostConfig()
     # Not as keywords: Transformers 5 would rewrite the RoPE settings into a form the host can't read.
@@ -83,32 +71,34 @@ def read_model_config(
     if folder is None:
         return original(cls, checkpoint_dir, *args, **kwargs)
     overrides = kwargs.get("model_kwargs")
-    checkpoint = checkpoint_at(folder, overrides)
+    checkpoint = cached_checkpoint(folder, overrides)
     fields = {field.name for field in dataclasses.fields(cls)}
     settings = {key: value for key, value in kwargs.items() if key in fields}
     if settings.get("moe_backend") == "AUTO":
         settings["moe_backend"] = cls.resolve_moe_backend("AUTO", QWEN3_NEXT)
-    # No global algorithm: the model gives each module its own, from the plan.
-    quant_config = QuantConfig(kv_cache_quant_algo=kv_cache_algorithm(checkpoint))
+    # No global algorithm: the model gives each module its own, from the plan. Nor one for the KV
+    # cache, which no option could then turn off: the front end asks for that where it works.
     config = cls(
-        pretrained_config=_pretrained_config(checkpoint, overrides), quant_config=quant_config, **settings
+        pretrained_config=_pretrained_config(checkpoint, overrides), quant_config=QuantConfig(), **settings
     )
     config._frozen = True
     return config
 
 
-class DtypeConfigLoader(HfConfigLoader):
-    """Carries `LLM(dtype=...)` to the workers, which the PyTorch backend itself doesn't."""
+class ConfigLoader(HfConfigLoader):
+    """Carries to the workers the options that the host leaves out of a `ModelConfig`."""
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: str, options: Json) -> None:
+        self.dtype, self.options = dtype, options
 
     def load(self, checkpoint_dir: str, **kwargs: Any) -> Any:
         overrides = {**(kwargs.pop("model_kwargs", None) or {}), "dtype": self.dtype}
-        return super().load(checkpoint_dir, model_kwargs=overrides, **kwargs)
+        config = super().load(checkpoint_dir, model_kwargs=overrides, **kwargs)
+        config.pretrained_config.front_end_options = self.options
+        return config
 
 
-def replaced(model_config: Any, **changes: Any) -> Any:
+def copy_with(model_config: Any, **changes: Any) -> Any:
     """A shallow copy of a frozen `ModelConfig`. It shares `extra_attrs`, where layers enrol."""
     result = copy.copy(model_config)
     vars(result).update(changes)
@@ -116,14 +106,29 @@ def replaced(model_config: Any, **changes: Any) -> Any:
 
 
 def plan_for(model_config: Any) -> Plan:
-    config = model_config.pretrained_config
-    options = Options(
-        **parallel_options(model_config.mapping),
-        moe_backend=model_config.moe_backend.upper(),
-        dtype=str(config.dtype).removeprefix("torch."),
-        speculation=speculation_name(model_config.spec_config),
-        captured_layers=(),  # the front end has checked the user's
-        lora=model_config.lora_config is not None,
-    )
-    checkpoint = checkpoint_at(Path(config.name_or_path), config.config_overrides)
-    return make_plan(checkpoint, Target(Backend.PYTORCH, current_gpu(), options))
+    config, mapping = model_config.pretrained_config, model_config.mapping
+    options = config.front_end_options | {
+        "tensor_parallel_size": mapping.tp_size,
+        "pipeline_parallel_size": mapping.pp_size,
+        "context_parallel_size": mapping.cp_size,
+        "moe_expert_parallel_size": mapping.moe_ep_size,
+        "enable_attention_dp": mapping.enable_attention_dp,
+        "moe_config": {"backend": model_config.moe_backend},
+        "model_kwargs": {"dtype": config.dtype},
+        "speculative_config": model_config.spec_config,
+        "lora_config": model_config.lora_config,
+    }
+    checkpoint = cached_checkpoint(Path(config.name_or_path), config.config_overrides)
+    plan, _ = plan_here(checkpoint, Backend.PYTORCH, Arguments(options), frozenset(config.rejected_units))
+    return plan
+
+
+def verify_config(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """A worker's last step before it builds the model, which it does with no real tensors."""
+    model_config = original(loader, *args, **kwargs)
+    if isinstance(model_config.pretrained_config, Qwen35HostConfig):
+        plan = plan_for(model_config)
+        stop_on_errors(check_plan(plan), force=plan.target.switches.force)
+        rejected = verified(plan, current_device).target.rejected
+        model_config.pretrained_config.rejected_units = sorted(rejected)
+    return model_config

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from tensorrt_llm.inputs.registry import DefaultInputProcessor
 
-from ...planning.vision import read_vision_config
+from ...checkpoint import cached_checkpoint
 from ..media import prepare_prompt, with_limits
-from .config import checkpoint_at
+from ..tower import tower_of
 
 MEDIA = "qwen35_media"
 
@@ -32,7 +32,7 @@ class InputProcessor:
     def __init__(self, model_path: Any, config: Any, tokenizer: Any, **_: Any) -> None:
         self.model_path, self.config, self.tokenizer = model_path, config, tokenizer
         self._text = DefaultInputProcessor(None, None, tokenizer)
-        self._vision = read_vision_config(checkpoint_at(Path(config.name_or_path), config.config_overrides))
+        self._vision = tower_of(cached_checkpoint(Path(config.name_or_path), config.config_overrides)).config
 
     def __call__(self, inputs: dict[str, Any], sampling_params: Any) -> tuple[list[int], Any]:
         media = inputs.get("multi_modal_data") or {}

@@ -11,6 +11,9 @@ from tensorrt_llm._torch.models.modeling_qwen3_next import (
 from tensorrt_llm._torch.modules.decoder_layer import DecoderLayer
 from tensorrt_llm._torch.modules.gated_mlp import GatedMLP
 
+from .speculation.metadata import WithDrafts
+from .speculation.replay import Replay
+
 
 class DenseMlp(GatedMLP):
     """The host's MLP, built and called as the decoder layers build and call their MoE block."""
@@ -47,20 +50,42 @@ class Attention(Qwen3NextAttention):
         self.has_quant_scale = False
         self.support_nvfp4_output = False
 
+    def forward(self, *args: Any, attn_metadata: Any, **kwargs: Any) -> torch.Tensor:
+        if isinstance(attn_metadata, WithDrafts):
+            attn_metadata = attn_metadata.for_attention
+        return super().forward(*args, attn_metadata=attn_metadata, **kwargs)
+
+
+def _prompts_only(step: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of the host's `forward_extend`, for the same step without its decodes."""
+    prompts, tokens = step["num_prefill"], step["num_prefill_tokens"]
+    lengths = dict.fromkeys(("mixed_qkv", "a", "b", "z"), tokens)
+    lengths |= {"cache_indices": prompts, "query_start_loc": prompts + 1, "query_start_loc_long": prompts + 1}
+    cut = {name: step[name][:length] for name, length in lengths.items() if name in step}
+    return step | cut | {"batch_size": prompts, "num_decode": 0, "num_decode_tokens": 0}
+
+
+def state_slots(cache: Any, mamba_metadata: Any) -> torch.Tensor:
+    """Of each request in the batch. With TRTLLM_USE_CPP_MAMBA=1, later hosts keep them in the metadata."""
+    return mamba_metadata.state_indices if getattr(cache, "_use_cpp", False) else cache.get_state_indices()
+
 
 class GatedDeltaNet(Qwen3NextGatedDeltaNet):
+    replay: Replay
+    """Set along with the cache, where there is speculation."""
     _earlier_chunks: torch.Tensor | None = None
+    _has_drafts = False
 
     def forward(
         self, hidden_states: torch.Tensor, attn_metadata: Any, mamba_metadata: Any, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
         prompts = attn_metadata.num_contexts
-        self._earlier_chunks = None
+        self._earlier_chunks, self._has_drafts = None, isinstance(attn_metadata, WithDrafts)
         if prompts and mamba_metadata.use_initial_states:
             # Host fault: it zeroes the state of every prompt, also on a later chunk of one.
             # `forward_extend`, which it calls next, puts back what is kept here.
             cache = attn_metadata.kv_cache_manager
-            states = cache.get_ssm_states(self.layer_idx)[cache.get_state_indices()[:prompts]]
+            states = cache.get_ssm_states(self.layer_idx)[state_slots(cache, mamba_metadata)[:prompts]]
             continued = mamba_metadata.has_initial_states[:prompts, None, None, None]
             self._earlier_chunks = torch.where(continued, states, 0)
         elif prompts:
@@ -75,7 +100,17 @@ class GatedDeltaNet(Qwen3NextGatedDeltaNet):
         if self._earlier_chunks is not None:
             ssm_states[kwargs["state_indices_p"]] = self._earlier_chunks
             self._earlier_chunks = None
-        return super().forward_extend(conv_states, ssm_states, **kwargs)
+        if not self._has_drafts:
+            return super().forward_extend(conv_states, ssm_states, **kwargs)
+        prompts = super().forward_extend(conv_states, ssm_states, **_prompts_only(kwargs))
+        return torch.cat((prompts, self._verify(kwargs)), dim=1)
+
+    def forward_decode(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._verify(kwargs) if self._has_drafts else super().forward_decode(*args, **kwargs)
+
+    def _verify(self, step: dict[str, Any]) -> torch.Tensor:
+        drafts = (step[name][step["num_prefill_tokens"] :] for name in ("mixed_qkv", "a", "b"))
+        return self.replay.verify(self, *drafts, slots=step["state_indices_d"])
 
     def fix_query_key_value_ordering(
         self, mixed_qkvz: torch.Tensor, mixed_ba: torch.Tensor

@@ -5,26 +5,28 @@ and in later releases skips a module that has no weights without a word.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from ...checkpoint.config import qwen3_5_folder
-from ...checkpoint.formats import Format
 from ...checkpoint.layout import LM_HEAD
-from ...checkpoint.shards import Stored, find_shards
-from ...findings import refusal, some
+from ...checkpoint.shards import find_shards
+from ...findings import first_few, refusal
+from ...formats import FP8_BLOCK, Stored
+from ...planning.kernel import Provider
 from ...planning.plan import Plan
 from ...planning.units import Kind, Unit
 from ...weights import repack
 from ...weights.operands import expert_operands, linear_operands, output_factors
 from ...weights.reader import Reader
+from ..front_end import current_device
 from .quantization import scales_at_run_time
 
 
-class StillOnDisk(dict):
+class DeferredWeights(dict):
     """What the host's weight loader returns for our checkpoints."""
 
 
@@ -42,7 +44,7 @@ def defer_reading(
     )
     if fits and hasattr(loader, "prefetch_files"):
         loader.prefetch_files([str(shard) for shard in shards])
-    return StillOnDisk()
+    return DeferredWeights()
 
 
 class _Loader:
@@ -56,7 +58,7 @@ class _Loader:
         return next(self.model.get_submodule(module_name).parameters(), None) is not None
 
     def _experts(self, unit: Unit) -> dict[str, torch.Tensor]:
-        renamed = {"weight_scale": "weight_scale_inv"} if unit.format is Format.FP8_BLOCK else {}
+        renamed = {"weight_scale": "weight_scale_inv"} if unit.runs_as is FP8_BLOCK else {}
         return {
             f"{index}.{part}.{renamed.get(name, name)}": tensor
             for index, expert in enumerate(expert_operands(unit, self.reader, self.dtype))
@@ -66,6 +68,10 @@ class _Loader:
 
     def load_unit(self, unit: Unit) -> None:
         module = self.model.get_submodule(unit.name)
+        if unit.kernel.provider is Provider.HUMMING:
+            share = module.share if unit.kind is Kind.EXPERTS else self.rank
+            module.humming.load(module.humming, self.plan, unit, self.reader, current_device(), share)
+            return
         if unit.kind is Kind.EXPERTS:
             module.load_weights([self._experts(unit)])
             return
@@ -90,28 +96,34 @@ class _Loader:
 
 
 def _require_complete(model: Any, plan: Plan) -> None:
-    planned = {*(unit.name for unit in plan.units), *plan.checkpoint.tensors.plain}
-    planned |= {name.removesuffix(".weight") for name in planned} | {LM_HEAD}
+    planned = {*(unit.name for unit in plan.units), *plan.plain_tensors}
+    planned |= {name.removesuffix(".weight") for name in planned} | {LM_HEAD, "draft_model"}
     left = [
         name
         for name, _ in model.named_parameters()
         if not any(name.rsplit(".", depth)[0] in planned for depth in range(name.count(".") + 1))
     ]
     if left:
-        message = f"this TensorRT-LLM's model has parameters that no tensor fills: {some(left)}"
+        message = f"this TensorRT-LLM's model has parameters that no tensor fills: {first_few(left)}"
         raise refusal("host-unsupported", message, "use TensorRT-LLM 1.2.1, or 1.3.0rc9 or later")
 
 
 @torch.no_grad()
+def load_units(model: Any, plan: Plan, units: Sequence[Unit]) -> None:
+    loader = _Loader(model, plan)
+    here = [unit for unit in units if loader.is_here(unit.name)]
+    for unit in tqdm(here, desc="Loading weights", disable=None):
+        loader.load_unit(unit)
+
+
+@torch.no_grad()
 def load_planned(model: Any, plan: Plan, weights: Any) -> None:
-    if not isinstance(weights, StillOnDisk):
+    if not isinstance(weights, DeferredWeights):
         message = "Qwen3.5 loads only from a checkpoint folder, not from a custom loader or a live update"
         raise refusal("weight-source-unsupported", message, "save the weights, and start a new LLM on them")
     _require_complete(model, plan)
     loader = _Loader(model, plan)
-    for name, stored in plan.checkpoint.tensors.plain.items():
+    for name, stored in plan.plain_tensors.items():
         if loader.is_here(name.rpartition(".")[0]):
             loader.load_plain(name, stored)
-    units = [unit for unit in plan.units if loader.is_here(unit.name)]
-    for unit in tqdm(units, desc="Loading weights", disable=None):
-        loader.load_unit(unit)
+    load_units(model, plan, plan.units)

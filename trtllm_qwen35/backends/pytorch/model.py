@@ -1,44 +1,57 @@
 """One class for all four architectures: text requests run the same decoder in each."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from tensorrt_llm._torch.models import modeling_qwen3_next
+from tensorrt_llm._torch.models import modeling_qwen3_next, modeling_speculative
 from tensorrt_llm._torch.models.modeling_qwen3_next import Qwen3NextForCausalLM, Qwen3NextSparseMoeBlock
 
 from ...checkpoint.config import LINEAR_ATTENTION
+from ...checkpoint.layout import MTP_LAYER
+from ...checks import check_plan
 from ...findings import refusal, stop_on_errors
-from ...planning.checks import check_plan
+from ...hosts.patching import replaced
+from ...planning.kernel import Provider
+from ...planning.plan import Plan
+from ...planning.speculation import Drafting, drafting, eagle3_draft
 from ...planning.units import Kind, Unit
-from .config import QWEN3_NEXT, plan_for, replaced
+from .config import QWEN3_NEXT, copy_with, plan_for
+from .humming import RoutedExperts, use_humming
 from .layers import Attention, DenseMlp, GatedDeltaNet, LinearAttentionLayer
-from .loading import load_planned
+from .loading import load_planned, load_units
 from .quantization import configure_linear, quant_config_for
+from .speculation import eagle3, methods, mtp
+from .steps import listen
 
 
-@contextlib.contextmanager
-def _building_with(**blocks: Any) -> Iterator[None]:
+def _with_blocks(**blocks: Any) -> AbstractContextManager[None]:
     """The host's decoder layers take no block classes; they look them up in their module."""
-    originals = {name: getattr(modeling_qwen3_next, name) for name in blocks}
-    vars(modeling_qwen3_next).update(blocks)
-    try:
-        yield
-    finally:
-        vars(modeling_qwen3_next).update(originals)
+    return replaced((modeling_qwen3_next, name, block) for name, block in blocks.items())
 
 
 def _moe_block(units: dict[str, Unit], model_config: Any, aux_stream: Any, layer_idx: int) -> Any:
-    """Experts take their class and format from the model's quant config, so they get their own."""
-    experts = quant_config_for(units[f"model.layers.{layer_idx}.mlp.experts"], model_config.quant_config)
-    block = Qwen3NextSparseMoeBlock(
-        replaced(model_config, quant_config=experts), aux_stream, layer_idx=layer_idx
-    )
+    is_draft = layer_idx == model_config.pretrained_config.num_hidden_layers
+    unit = units[f"{MTP_LAYER}.mlp.experts" if is_draft else f"model.layers.{layer_idx}.mlp.experts"]
+    if unit.kernel.provider is Provider.HUMMING:
+        with _with_blocks(create_moe=functools.partial(RoutedExperts, unit)):
+            return Qwen3NextSparseMoeBlock(model_config, aux_stream, layer_idx=layer_idx)
+    # The host's experts take their class and format from the model's quant config, so they get their own.
+    experts_config = copy_with(model_config, quant_config=quant_config_for(unit, model_config.quant_config))
+    block = Qwen3NextSparseMoeBlock(experts_config, aux_stream, layer_idx=layer_idx)
     for linear in (block.shared_expert.gate_up_proj, block.shared_expert.down_proj):
         linear.quant_config = model_config.quant_config
     return block
+
+
+def _with_draft_model(plan: Plan) -> AbstractContextManager[None]:
+    build = modeling_speculative.get_draft_model
+    if drafting(plan) is Drafting.MTP:
+        build = mtp.draft_model
+    elif draft := eagle3_draft(plan):
+        build = functools.partial(eagle3.draft_model, draft, build)
+    return replaced([(modeling_speculative, "get_draft_model", build)])
 
 
 class Qwen35ForCausalLM(Qwen3NextForCausalLM):
@@ -49,29 +62,49 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         # stay as it is, because the host builds a model from it twice.
         config = copy.copy(model_config.pretrained_config)
         config.architectures = [QWEN3_NEXT]
-        model_config = replaced(model_config, pretrained_config=config, skip_create_weights_in_init=True)
+        model_config = copy_with(model_config, pretrained_config=config, skip_create_weights_in_init=True)
         # Layers enrol in tables here, and refuse to enrol twice.
         model_config.extra_attrs = {
             k: v for k, v in model_config.extra_attrs.items() if not k.endswith("_layers")
         }
         units = {unit.name: unit for unit in plan.units}
         layer_types = modeling_qwen3_next.ALL_DECODER_LAYER_TYPES | {LINEAR_ATTENTION: LinearAttentionLayer}
-        with _building_with(
-            ALL_DECODER_LAYER_TYPES=layer_types,
-            Qwen3NextAttention=Attention,
-            Qwen3NextGatedDeltaNet=GatedDeltaNet,
-            Qwen3NextSparseMoeBlock=functools.partial(_moe_block, units) if config.num_experts else DenseMlp,
+        with (
+            _with_draft_model(plan),
+            _with_blocks(
+                ALL_DECODER_LAYER_TYPES=layer_types,
+                Qwen3NextAttention=Attention,
+                Qwen3NextGatedDeltaNet=GatedDeltaNet,
+                Qwen3NextSparseMoeBlock=functools.partial(_moe_block, units)
+                if config.num_experts
+                else DenseMlp,
+            ),
         ):
             super().__init__(model_config)
-        self.plan = plan
-        for layer in self.model.layers:
+        self.plan, self.loaded = plan, False
+        self.speculation = self._set_up_speculation()
+        for layer in (*self.model.layers, *(self.mtp.layers if plan.loads_mtp else ())):
             # Each block sums its own output over the ranks. Fusion would leave that to the next
             # norm's kernel, which also takes the weight for w where Qwen3.5 stores w - 1.
             layer.fusion_config.PRE_MOE_FUSION = layer.fusion_config.POST_MOE_FUSION = False
             layer.disable_attn_allreduce = model_config.mapping.tp_size == 1
         for unit in plan.units:
-            if unit.kind is not Kind.EXPERTS:
+            if unit.kind is Kind.EXPERTS:
+                continue
+            if unit.kernel.provider is Provider.HUMMING:
+                use_humming(self.get_submodule(unit.name), unit)
+            else:
                 configure_linear(self.get_submodule(unit.name), unit, model_config.quant_config)
+
+    def _set_up_speculation(self) -> methods.Method | None:
+        method = drafting(self.plan)
+        if method is Drafting.MTP:
+            self.mtp = self.draft_model.mtp_layers[0]
+        elif method is Drafting.EAGLE3:
+            listen(self, eagle3.CapturedStates(self.config.dtype).share)
+        else:
+            return methods.NGram(self) if method else None
+        return methods.InModel(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("multimodal_params"):  # the host's model would answer without them
@@ -81,9 +114,15 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
 
     def load_weights(self, weights: Any) -> None:
         load_planned(self, self.plan, weights)
+        self.loaded = True
+
+    def load_draft_weights(self, weights: Any) -> None:
+        eagle3.load_draft(self, weights)
 
     def post_load_weights(self) -> None:
-        """Each layer applies the next one's input norm. Hosts link them at different moments."""
+        if not self.loaded:  # `load_format: dummy` fills parameters, and these have no shape until they load
+            load_units(self, self.plan, self.plan.units_of(Provider.HUMMING))
+        # Each layer applies the next one's input norm. Hosts link them at different moments.
         layers = self.model.layers
         norms = [layer.input_layernorm for layer in layers[1:]]
         for layer, norm in zip(layers, (*norms, self.model.norm), strict=True):

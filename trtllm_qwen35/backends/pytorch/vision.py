@@ -1,63 +1,54 @@
 """The model with its vision tower, which takes the text model's place when the vision switch is on."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tensorrt_llm._torch.modules.rotary_embedding import MRotaryEmbedding
-from tensorrt_llm._torch.pyexecutor.model_engine import PyTorchModelEngine
 
-from ...compat.patching import wrap
 from ...findings import refusal
-from ...planning.vision import read_vision_config
+from ..front_end import current_device
 from ..media import continued
-from ..tower import embed_media, load_tower
-from .input_processor import MEDIA, mrope_config
+from ..tower import embed_media, load_tower, tower_of
+from .input_processor import MEDIA
 from .layers import Attention
 from .model import Qwen35ForCausalLM
+from .steps import Step, listen, upload
+
+Placed = tuple[torch.Tensor, torch.Tensor]
+"""Rows of a step, and the embeddings that belong there."""
 
 
 class InterleavedRope(MRotaryEmbedding):
     """1.2.0rc1 gives each axis one run of frequencies. Qwen3.5's take turns."""
 
     def __init__(self, plain: Any, axes: Sequence[int]) -> None:
-        shares = [axes.count(axis) for axis in range(3)]
-        super().__init__(plain.rope_params, head_dim=plain.head_dim, mrope_section=shares)
+        sections = [axes.count(axis) for axis in range(3)]
+        super().__init__(plain.rope_params, head_dim=plain.head_dim, mrope_section=sections)
         self.axes = torch.tensor(axes, device=self.rotary_cos_sin.device)
 
     def get_cos_sin(self, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # Warm-up may pass [1, tokens], which stands for all three axes.
-        by_frequency = position_ids.flatten(0, -2).expand(3, -1)[self.axes].T.long()
+        by_frequency = position_ids[self.axes, 0].T.long()
         return tuple(table.gather(0, by_frequency)[None] for table in self.rotary_cos_sin.unbind(1))
 
 
-def _position_every_request(
-    original: Callable[..., Any], engine: Any, scheduled_requests: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Host fault: it joins the mRoPE positions of those requests that have any, and misaligns the rest.
-
-    Text has none, and a request that was paused comes back with a longer prompt than it has positions for.
-    """
-    if isinstance(engine.model, Qwen35WithVision):
-        for request in (*scheduled_requests.context_requests, *scheduled_requests.generation_requests):
-            if not request.py_multimodal_data:
-                request.py_multimodal_data = {"mrope_config": mrope_config(torch.empty(3, 0))}
-        for request in scheduled_requests.context_requests:
-            mrope, end = request.py_multimodal_data["mrope_config"], request.context_current_position
-            mrope["mrope_position_ids"] = continued(
-                mrope["mrope_position_ids"], end + request.context_chunk_size
-            )
-    return original(engine, scheduled_requests, *args, **kwargs)
+def _offsets(request: Any, length: int, is_prompt: bool) -> torch.Tensor:
+    """`[length, 3]`: what each token's three positions have beyond its index."""
+    mrope = (request.py_multimodal_data or {}).get("mrope_config")
+    if mrope is None:
+        return torch.zeros(length, 3, dtype=torch.int32)
+    if not is_prompt:
+        return mrope["mrope_position_deltas"].expand(length, 3)
+    # A request that was paused comes back with a longer prompt than it has positions for.
+    begin, end = request.context_current_position, request.context_current_position + length
+    positions = continued(mrope["mrope_position_ids"], end)[:, 0, begin:end]
+    return (positions - torch.arange(begin, end, dtype=torch.int32)).T
 
 
-@functools.cache
-def _adapt_engine() -> None:
-    """Not at registration, so that without vision no step of any model passes through us."""
-    if not hasattr(PyTorchModelEngine, "use_mrope") or not hasattr(PyTorchModelEngine, "_prepare_tp_inputs"):
-        message = "this TensorRT-LLM's PyTorchModelEngine lacks use_mrope or _prepare_tp_inputs"
-        raise refusal("host-unsupported", message, "leave TRTLLM_QWEN35_VISION unset")
-    wrap(PyTorchModelEngine, "_prepare_tp_inputs", _position_every_request)
+def _with_offsets(indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """`[3, 1, tokens]`."""
+    return (indices.flatten() + offsets[: indices.numel()].T)[:, None]
 
 
 class Qwen35WithVision(Qwen35ForCausalLM):
@@ -65,9 +56,8 @@ class Qwen35WithVision(Qwen35ForCausalLM):
     multimodal_data_device_paths = ()
 
     def __init__(self, model_config: Any) -> None:
-        _adapt_engine()
         super().__init__(model_config)
-        self.vision = read_vision_config(self.plan.checkpoint)
+        self.vision = tower_of(self.plan.checkpoint).config
         for attention in [module for module in self.modules() if isinstance(module, Attention)]:
             if attention.rotary_emb is None:
                 message = (
@@ -75,48 +65,86 @@ class Qwen35WithVision(Qwen35ForCausalLM):
                 )
                 raise refusal("host-unsupported", message, "leave TRTLLM_QWEN35_VISION unset")
             attention.rotary_emb = InterleavedRope(attention.rotary_emb, self.vision.rope_axes)
-        # Only now, for the engine to read: the layers have taken their angles, YaRN's included.
-        self.config.rope_scaling = {"type": "mrope"}
+        # The engine is not told of mRoPE. Host faults: it would join the positions of those requests that
+        # have any, and misalign the rest, and it has none for draft tokens.
+        listen(self, self._prepare_positions)
+        listen(self, self._note_media)
+        self.model.register_forward_pre_hook(self._place_media, with_kwargs=True)
+        if self.plan.loads_mtp:
+            self.mtp.register_forward_pre_hook(self._place_media_in_the_draft, with_kwargs=True)
 
     def post_load_weights(self) -> None:
         super().post_load_weights()
+        # For each token of a step, and for each sequence's last token.
+        self._token_offsets, self._last_offsets = torch.zeros(
+            2, self.model_config.max_num_tokens, 3, dtype=torch.int32, device=current_device()
+        )
         if self.model_config.mapping.is_first_pp_rank():
             weight = self.model.embed_tokens.weight
-            self.visual = load_tower(self.plan.checkpoint, self.vision, weight.dtype, weight.device)
+            self.visual = load_tower(tower_of(self.plan.checkpoint), weight.dtype, weight.device)
 
-    def _chunk_of(self, media: dict[str, Any], begin: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The rows and embeddings between two tokens. The tower runs once, however the prompt is cut."""
+    def _prepare_positions(self, step: Step) -> None:
+        requests = zip((*step.prompts, *step.decodes), step.attn_metadata.seq_lens.tolist(), strict=True)
+        offsets = [_offsets(*request, row < len(step.prompts)) for row, request in enumerate(requests)]
+        upload(self._token_offsets, torch.cat(offsets))
+        upload(self._last_offsets, torch.stack([sequence[-1] for sequence in offsets]))
+
+    def _note_media(self, step: Step) -> None:
+        """The host's own list leaves out the prompts that have none, so it can't be matched to rows."""
+        self._step_media = [(prompt.py_multimodal_data or {}).get(MEDIA) for prompt in step.prompts]
+
+    def _media_between(self, media: dict[str, Any], begin: int, end: int) -> Placed:
+        """The tower runs once, however the prompt is cut."""
         if "embeddings" not in media:
             media["embeddings"] = embed_media(self.visual, media["patches"], media["grids"])
         first, last = torch.searchsorted(media["rows"], torch.tensor([begin, end])).tolist()
-        embeddings = media.pop("embeddings") if last == len(media["rows"]) else media["embeddings"]
-        return media["rows"][first:last] - begin, embeddings[first:last]
+        return media["rows"][first:last] - begin, media["embeddings"][first:last]
 
-    def _embed(self, input_ids: torch.Tensor, metadata: Any, requests: Sequence[Any]) -> torch.Tensor:
-        """Media tokens keep their own ids, as the executor refuses any beyond the vocabulary."""
-        embeddings, offset = self.model.embed_tokens(input_ids), 0
+    def _find_media(self, metadata: Any) -> tuple[list[Placed], list[Placed]]:
+        """Among the step's tokens, and among the tokens that follow each of them, which an MTP head reads."""
+        here: list[Placed] = []
+        following: list[Placed] = []
+        offset = 0
         cached = metadata.kv_cache_params.num_cached_tokens_per_seq
-        for request, begin, length in zip(requests, cached, metadata.seq_lens.tolist(), strict=False):
-            media = request.multimodal_data.get(MEDIA)
-            if media and media["rows"][0] < begin + length and begin <= media["rows"][-1]:
-                rows, values = self._chunk_of(media, begin, begin + length)
-                embeddings[(rows + offset).to(embeddings.device)] = values
+        for media, begin, length in zip(self._step_media, cached, metadata.seq_lens.tolist(), strict=False):
+            end = begin + length
+            if media and media["rows"][0] <= end and begin <= media["rows"][-1]:
+                for found, shift in ((here, 0), (following, 1)):
+                    rows, values = self._media_between(media, begin + shift, end + shift)
+                    found.append((rows + offset, values))
+                if media["rows"][-1] < end:
+                    del media["embeddings"]
             offset += length
+        return here, following
+
+    def _embed(self, media: list[Placed], input_ids: torch.Tensor) -> torch.Tensor:
+        """Media tokens keep their own ids, as the executor refuses any beyond the vocabulary."""
+        embeddings = self.model.embed_tokens(input_ids)
+        for rows, values in media:
+            embeddings[rows.to(embeddings.device)] = values
         return embeddings
 
-    def forward(
-        self,
-        attn_metadata: Any,
-        input_ids: Any = None,
-        position_ids: Any = None,
-        inputs_embeds: torch.Tensor | None = None,
-        multimodal_params: Sequence[Any] | None = None,
-        **kwargs: Any,
-    ) -> torch.Tensor:
-        if isinstance(position_ids, tuple):  # Host fault: 1.2.0rc1's graph capture wraps them in one.
-            (position_ids,) = position_ids
-        prompts = (multimodal_params or ())[: attn_metadata.num_contexts]
-        has_media = any(MEDIA in prompt.multimodal_data for prompt in prompts)
-        if has_media and self.model_config.mapping.is_first_pp_rank():
-            input_ids, inputs_embeds = None, self._embed(input_ids, attn_metadata, prompts)
-        return super().forward(attn_metadata, input_ids, position_ids, inputs_embeds, **kwargs)
+    def _place_media(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        metadata = kwargs["attn_metadata"]
+        changes = {"position_ids": _with_offsets(kwargs["position_ids"], self._token_offsets)}
+        is_first = self.model_config.mapping.is_first_pp_rank()
+        media, following = self._find_media(metadata) if is_first else ([], [])
+        self._first_draft_pass = following if self.plan.loads_mtp else None
+        if media:
+            return args, kwargs | changes | {
+                "input_ids": None,
+                "inputs_embeds": self._embed(media, kwargs["input_ids"]),
+            }
+        return args, kwargs | changes
+
+    def _place_media_in_the_draft(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its first pass has the step's tokens, and later ones a token for each sequence."""
+        media, self._first_draft_pass = self._first_draft_pass, None
+        offsets = self._last_offsets if media is None else self._token_offsets
+        return args, kwargs | {
+            "position_ids": _with_offsets(kwargs["position_ids"], offsets),
+            "embed_tokens": functools.partial(self._embed, media or []),
+        }
+
+    def forward(self, *args: Any, multimodal_params: Sequence[Any] | None = None, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ...planning import fallback
+from ...hosts.gpus import Gpu
+from ...planning.embedded import spread
+from ...planning.memory import text_model_bytes
 from ...planning.plan import Plan
-from ...planning.target import Gpu
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
@@ -33,7 +34,7 @@ def find_devices(device: torch.device | str) -> Devices:
         indices += [index for index in range(torch.cuda.device_count()) if index not in indices]
     free = tuple(torch.cuda.mem_get_info(index)[0] for index in indices)
     oldest = min(map(torch.cuda.get_device_properties, indices), key=lambda card: (card.major, card.minor))
-    name = f"{len(indices)} x " * (len(indices) > 1) + oldest.name
+    name = f"{len(indices)} x {oldest.name}" if len(indices) > 1 else oldest.name
     gpu = Gpu(name, 10 * oldest.major + oldest.minor, sum(free))
     return Devices(tuple(torch.device("cuda", index) for index in indices), free, gpu)
 
@@ -50,13 +51,12 @@ class Placement:
 
 
 def place(plan: Plan, devices: Devices) -> Placement:
-    sizes = fallback.plain_bytes(plan.checkpoint, plan.dtype)
-    sizes |= {unit.name: fallback.unit_bytes(unit, plan.dtype) for unit in plan.units}
+    sizes = text_model_bytes(plan)
     layers = [0] * plan.checkpoint.config.num_hidden_layers
     for name, count in sizes.items():
         if match := _LAYER.match(name):
             layers[int(match[1])] += count
-    chosen = fallback.spread(sum(sizes.values()) - sum(layers), layers, devices.free_bytes)
+    chosen = spread(sum(sizes.values()) - sum(layers), layers, devices.free_bytes)
     return Placement(devices.all[0], tuple(devices.all[index] for index in chosen))
 
 

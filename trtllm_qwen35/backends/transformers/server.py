@@ -1,56 +1,29 @@
-"""Runs Transformers' own OpenAI-compatible server (`transformers serve`) on one checkpoint."""
+"""Starts the embedded server on one checkpoint."""
 
 import errno
-import functools
-import importlib
 import signal
 import socket
-from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
 
-import transformers
-
-from ...checkpoint import open_checkpoint
-from ...checkpoint.files import first_line
-from ...compat.patching import wrap
+from ...checkpoint import cached_checkpoint
+from ...checkpoint.files import find_folder, first_line
 from ...findings import Qwen35Error, log, refusal, warning
 from ...planning.vision import why_no_images
 from ..tower import tower_class
-from . import loaders
-from .admission import objection
-from .model import check_checkpoint
-from .vision import keep_images
+from .chat import best_device
+from .model import check_checkpoint, load_model, require_transformers
+from .tokenizer import open_tokenizer
+from .vision import ImageReader
 
-_PACKAGES = ("fastapi", "openai", "pydantic", "uvicorn")
-_INSTALL = 'pip install ".[embedded]" in a clone of trtllm-qwen35'
-_OWN_ENVIRONMENT = f"{_INSTALL}; beside TensorRT-LLM, which pins Transformers, use a separate environment"
+_PACKAGES = ("starlette", "uvicorn")
+_SECONDS_TO_FINISH = 5
 
 
-def server_modules() -> tuple[Any, Any, Any]:
-    """The server has no public way to take a model, so probe for each part that we replace."""
-    unsupported = refusal(
-        "transformers-unsupported",
-        f"the embedded server needs Transformers 5.5.4 to 5.27, and {transformers.__version__} is here",
-        _OWN_ENVIRONMENT,
-    )
-    if not (find_spec("transformers.cli") and find_spec("transformers.cli.serving")):
-        raise unsupported
+def require_packages() -> None:
+    require_transformers()
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
-        raise refusal("package-missing", f"the embedded server needs {', '.join(missing)}", _INSTALL)
-    try:
-        command, managers, utils = (
-            importlib.import_module(f"transformers.cli.{name}")
-            for name in ("serve", "serving.model_manager", "serving.utils")
-        )
-    except ImportError as cause:
-        message = f"Transformers' server can't be imported: {first_line(cause)}"
-        raise refusal("package-missing", message, _INSTALL) from cause
-    loading = getattr(managers, "ModelLoader", getattr(managers, "ModelManager", None))
-    handler = getattr(utils, "BaseHandler", None)
-    if not (hasattr(loading, "load_model_and_processor") and hasattr(handler, "_validate_request")):
-        raise unsupported
-    return command, managers, handler
+        fix = 'pip install ".[embedded]" in a clone of trtllm-qwen35'
+        raise refusal("package-missing", f"the embedded server needs {', '.join(missing)}", fix)
 
 
 def _check_address(host: str, port: int) -> None:
@@ -73,46 +46,31 @@ def _check_address(host: str, port: int) -> None:
         raise refusal("address-unavailable", message, "choose another --port or --host")
 
 
-def _admit(
-    name: str, no_images: str | None, original: Callable[..., Any], handler: Any, body: dict[str, Any]
-) -> Any:
-    from fastapi import HTTPException
-
-    if reason := objection(body, no_images):
-        raise HTTPException(status_code=400, detail=reason)
-    body["model"] = name  # `trtllm-serve` too answers to any name
-    return original(handler, body)
-
-
-def _read_images(handler: Any) -> None:
-    tower_class()
-    if not hasattr(handler, "get_processor_inputs_from_messages"):
-        message = f"the embedded server can't take images under Transformers {transformers.__version__}"
-        raise refusal("transformers-unsupported", message, "use Transformers 5.5.4 to 5.27")
-    wrap(handler, "get_processor_inputs_from_messages", keep_images)
-
-
 def serve(source: str, host: str, port: int) -> None:
     """Serve until stopped. The port opens once the model has loaded."""
-    command, managers, handler = server_modules()
+    require_packages()
+    import uvicorn
+
+    from .api.app import make_app
+    from .api.engine import Engine
+
     _check_address(host, port)
-    checkpoint = open_checkpoint(source)
-    # The model may load in another process, from which a refusal would come as a traceback.
+    checkpoint = cached_checkpoint(find_folder(source))
     plan, _ = check_checkpoint(checkpoint)
     no_images = why_no_images(checkpoint, plan.target)
     if not no_images:
-        _read_images(handler)
-    loader = loaders.Loader(checkpoint.folder, images=not no_images)
-    if not loader.load_processor().chat_template:
+        tower_class()
+    tokenizer = open_tokenizer(checkpoint.folder)
+    if not tokenizer.chat_template:
         message = "there is no chat template, so chat requests will fail"
         fix = "for a chat model, copy chat_template.jinja from the original"
         log([warning("template-missing", message, fix, checkpoint.folder)])
-    loaders.install(loader, source, managers)
-    wrap(handler, "_validate_request", functools.partial(_admit, source, no_images))
-    # uvicorn raises its signal again after shutting down, and dying of it would leak semaphores.
+    # uvicorn raises its signal again after shutting down.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        command.Serve(force_model=source, host=host, port=port)
+        model = load_model(checkpoint.folder, device=best_device())
+        engine = Engine(source, checkpoint, model, tokenizer, no_images or ImageReader(checkpoint, model))
+        uvicorn.run(make_app(engine), host=host, port=port, timeout_graceful_shutdown=_SECONDS_TO_FINISH)
     except KeyboardInterrupt:
         return
     except Qwen35Error:

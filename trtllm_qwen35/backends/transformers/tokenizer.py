@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoint.chat_template import render
-from ...compat.tokenizer import load_tokenizer
+from ...hosts.adapters.tokenizer import load_tokenizer
 
 
 def _apply_chat_template(tokenizer: Any, conversation: list[Any], **options: Any) -> Any:

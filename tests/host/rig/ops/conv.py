@@ -5,6 +5,8 @@ import itertools
 import torch
 import torch.nn.functional as F
 
+from .. import capturable
+from ..config import settings
 from ..kernel import FLOATS, require, require_dtype, require_input
 from .registry import native
 
@@ -65,6 +67,9 @@ def causal_conv1d_update(x, states, weight, bias, silu, cache_seqlens, slots, pa
         slots = torch.arange(len(states), dtype=torch.int32)
     require_input("conv_state_indices", slots, torch.int32)
     require(len(slots) == len(x), "each sequence needs one slot")
+    if settings.capturable:
+        capturable.update_convolution(x, states, weight, bias, silu, slots, pad_slot)
+        return
     for row, slot in zip(x, slots.tolist(), strict=True):
         if slot != pad_slot:
             _convolve(row, states[slot], weight, bias, silu)

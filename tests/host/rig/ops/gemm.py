@@ -7,7 +7,7 @@ import torch
 from .. import formats, hooks
 from ..config import settings
 from ..kernel import FLOATS, FP8, require, require_dtype, require_input, require_multiple, require_sm
-from .registry import native, override
+from .registry import native, native_or_override, override
 
 NVFP4_SMS = (100, 103, 120, 121)
 _SCALED_MM = (
@@ -44,6 +44,8 @@ def _scaled_mm(a, b, scale_a, scale_b, bias, out_dtype):
     require(bias is None, "a bias is not supported")
     require(scale_a.numel() == scale_b.numel() == 1, "scales are read as scalars")
     require(out_dtype in FLOATS, f"can't write {out_dtype}")
+    if settings.on_gpu and settings.round_activations:  # cuBLASLt, as in the host
+        return torch._scaled_mm(a, b, scale_a.reshape(()), scale_b.reshape(()), out_dtype=out_dtype)
     return (formats.from_fp8(a) @ b.float() * scale_a.reshape(()) * scale_b.reshape(())).to(out_dtype)
 
 
@@ -76,8 +78,11 @@ def fp8_rowwise_gemm(a, weight, a_scale, weight_scale, out_dtype, to_userbuffers
     return (y * a_scale.view(-1, 1) * weight_scale.view(1, -1)).to(out_dtype)
 
 
-@native("(Tensor mat1, Tensor mat2, Tensor mat1Scale, Tensor mat2Scale) -> Tensor")
-def fp8_block_scaling_gemm(a, weight, a_scale, weight_scale):
+@native_or_override("(Tensor mat1, Tensor mat2, Tensor mat1Scale, Tensor mat2Scale) -> Tensor")
+def fp8_block_scaling_gemm(a, weight, a_scale, weight_scale, tune_max_num_tokens=None):
+    # A host that has a kernel for SM120 gives it scales of another kind: powers of two, packed in int32.
+    if settings.sm == 120 and weight_scale.dtype == torch.int32:
+        raise NotImplementedError("the rig lacks the block-scaled FP8 kernel of SM120")
     require_sm(settings.sm in (89, 90, 100, 103))
     _check_fp8(a, weight, a_scale, weight_scale)
     require_multiple(128 if settings.sm == 89 else 16, K=weight.shape[1])
@@ -93,7 +98,8 @@ def fp8_swap_ab_gemm(*args, **kwargs):
 
 
 @override
-def nvfp4_gemm(a, weight, a_scales, weight_scales, alpha, out_dtype, to_userbuffers=False):
+def nvfp4_gemm(a, weight, a_scales, weight_scales, alpha, out_dtype, to_userbuffers=False, backends=None):
+    """With CUTLASS's limits: a host that has other backends falls back on that one."""
     require_sm(settings.sm in NVFP4_SMS)
     _check_shapes(a, weight)
     for tensor in (a, weight, a_scales, weight_scales):
@@ -136,5 +142,6 @@ def _route_autodeploy_fp8(quant):
 
 
 def install():
+    torch.classes.trtllm.CublasLtFP4GemmRunner = None  # the host only asks whether it is there
     hooks.after_import("tensorrt_llm._torch.auto_deploy.custom_ops.quant", _route_autodeploy_fp8)
     hooks.after_import("tensorrt_llm._torch.modules.linear", _admit_float32_blocks)

@@ -32,7 +32,11 @@ def _origins(k, n, sm):
 def finegrained_mixed_dtype_gemm(
     input, weight, scales, group_size, has_zero_point, output_dtype, alpha=None, bias=None, zeros=None
 ):
-    require_sm(settings.sm <= 90)
+    from tensorrt_llm._torch.custom_ops.torch_custom_ops import FinegrainedMixedDtypeGemm
+
+    require_sm(settings.sm <= FinegrainedMixedDtypeGemm.MAX_SUPPORTED_SM_VERSION)
+    if settings.sm > 90:
+        raise NotImplementedError("the rig lacks the INT4 layout of SM100 and SM103")
     require_input("activation", input, *FLOATS)
     require_input("weight", weight, torch.int8, torch.uint8)
     require(output_dtype == input.dtype, "the output has the activation's type")

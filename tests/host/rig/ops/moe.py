@@ -6,7 +6,7 @@ Each format checks its arguments and returns two functions of (expert, rows): th
 import torch
 import torch.nn.functional as F
 
-from .. import formats
+from .. import capturable, formats
 from ..config import settings
 from ..kernel import FLOATS, FP8, require, require_dtype, require_input, require_multiple, require_sm
 from .gemm import NVFP4_SMS
@@ -23,7 +23,9 @@ _UNSUPPORTED = (
     "use_int8_woq_per_channel",
     "use_mxfp8_act_scaling",
     "min_latency_mode",
+    "out_tensor",
 )
+_SWIGLU = 5
 
 
 @native("(Tensor router_logits, SymInt topk, ScalarType? output_dtype=None) -> (Tensor, Tensor)")
@@ -112,8 +114,10 @@ def fused_moe(*args):
     # The dispatcher leaves out trailing arguments that are at their defaults.
     given = {a.name: args[i] if i < len(args) else a.default_value for i, a in enumerate(schema)}
     for name in _UNSUPPORTED:
-        if given[name] is not None and given[name] is not False:
+        if given.get(name) is not None and given[name] is not False:
             raise NotImplementedError(f"the rig's fused_moe has no {name}")
+    if given.get("activation_type", _SWIGLU) != _SWIGLU:
+        raise NotImplementedError("the rig's fused_moe has only SwiGLU")
     x, chosen, shares, w1, _, w2, _, out_dtype, scales = args[:9]
     require(x.dim() == 2 and x.is_contiguous(), "input must be a contiguous matrix")
     require_input("token_selected_experts", chosen, torch.int32)
@@ -130,6 +134,8 @@ def fused_moe(*args):
         first, second = _nvfp4(x, w1, w2, scales, given["input_sf"], given["swizzled_input_sf"])
     else:
         first, second = _unquantized(x, w1, w2)
+        if settings.capturable:
+            return [capturable.experts(x, chosen, shares, w1, w2).to(out_dtype)]
 
     y = torch.zeros(len(x), w2.shape[1])
     for expert in range(len(w1)):

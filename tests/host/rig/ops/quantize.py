@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from .. import formats
-from ..kernel import FLOATS, FP8, require, require_dtype, require_input, require_multiple
+from ..config import settings
+from ..kernel import FLOATS, FP8, fused, require, require_dtype, require_input, require_multiple
 from .registry import native, override
 
 
@@ -21,10 +22,17 @@ def _dynamic_fp8(x, dims):
     return formats.to_fp8(x.float() / scale.float()), scale
 
 
+@fused
+def _scaled_to_fp8(x, scale):
+    return formats.round_fp8(x.float() / scale)
+
+
 @native("(Tensor input, Tensor scales) -> (Tensor, Tensor)", "tensorrt_llm")
 def static_quantize_e4m3_per_tensor(x, scale):
     _check_fp8_source(x)
     require_dtype("scale", scale, torch.float32)
+    if settings.round_activations:
+        return _scaled_to_fp8(x, scale.reshape(())), scale.clone()
     return formats.to_fp8(x.float() / scale.reshape(())), scale.clone()
 
 
@@ -73,13 +81,18 @@ def block_scale_interleave(scales):
     return torch.cat([formats.swizzle(matrix) for matrix in scales.view(-1, *scales.shape[-2:])])
 
 
+@fused
+def _swiglu(x):
+    gate, up = x.float().chunk(2, dim=1)
+    return F.silu(gate) * up
+
+
 @override
 def silu_and_mul(x, scale=None, dtype=None):
     require_dtype("x", x, *FLOATS)
     require(x.dim() == 2 and x.stride(1) == 1, "x must be a row-major matrix")
     require_multiple(2, width=x.shape[1])
-    gate, up = x.float().chunk(2, dim=1)
-    y = F.silu(gate) * up
+    y = _swiglu(x)
     if scale is not None:
         y = y / scale.reshape(())
     return formats.to_fp8(y) if dtype == FP8 else y.to(dtype or x.dtype)

@@ -3,18 +3,16 @@
 import torch
 
 from .. import hooks
+from ..config import settings
 from ..kernel import launch
 
 _libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("trtllm", "tensorrt_llm")}
 _overrides = {}
+_signatures = {}
 
 
-def _implement(namespace, name, function, key="CPU"):
-    def kernel(*args, **kwargs):
-        with launch(name):
-            return function(*args, **kwargs)
-
-    _libraries[namespace].impl(name, kernel, key)
+def _implement(namespace, name, function, key):
+    _libraries[namespace].impl(name, launch(name)(function), key)
 
 
 def native(signature, namespace="trtllm"):
@@ -30,14 +28,27 @@ def native(signature, namespace="trtllm"):
 
 
 def override(function):
-    """Give a CPU kernel to an op that the host defines in Python around native code."""
+    """Give a stand-in to an op that the host defines in Python around native code."""
     _overrides[function.__name__] = function
     return function
 
 
+def native_or_override(signature):
+    """For an op that some hosts compile, with this signature, and others define in Python."""
+
+    def register(function):
+        _signatures[function.__name__] = signature
+        return override(function)
+
+    return register
+
+
 def _apply_overrides(module):
     for name, function in _overrides.items():
-        _implement("trtllm", name, function)
+        if name in _signatures and not hasattr(torch.ops.trtllm, name):
+            native(_signatures[name])(function)
+        else:
+            _implement("trtllm", name, function, "CUDA" if settings.on_gpu else "CPU")
 
 
 def install():

@@ -1,0 +1,73 @@
+"""`check` against what is on the machine."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trtllm_qwen35
+from tests.fixtures import made
+from trtllm_qwen35.hosts.capabilities import probe_host
+from trtllm_qwen35.hosts.installed import installed_gpu
+
+from .support import codes, run_check
+
+LISTING = "0, GPU-aa, NVIDIA GeForce RTX 5090, 12.0, 32607\n1, GPU-bb, NVIDIA H100 80GB HBM3, 9.0, 81559"
+
+
+@pytest.mark.parametrize(("visible", "sm"), [(None, 120), ("1,0", 90), ("GPU-b", 90), ("", None)])
+def test_the_gpu_that_cuda_would_use(tmp_path, monkeypatch, visible, sm):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{LISTING}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    gpu = installed_gpu()
+    assert (gpu and (gpu.sm, gpu.memory_bytes >> 20)) == (sm and (sm, {120: 32607, 90: 81559}[sm]))
+
+
+@pytest.fixture
+def fake_host(tmp_path, monkeypatch):
+    package = tmp_path / "tensorrt_llm"
+    (package / "llmapi").mkdir(parents=True)
+    (package / "__init__.py").write_text("raise ImportError('libmpi.so is missing')")
+    (package / "version.py").write_text('__version__ = "1.3.0rc20"')
+    (package / "llmapi" / "llm_args.py").write_text("max_batch_size: int\nenable_time_travel: bool")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+
+def test_an_installed_hosts_content_outranks_its_number_and_our_table(fake_host, tmp_path):
+    release = probe_host().release
+    assert release.name == "1.3.0rc20" and release < release.parse("1.3.0rc9")
+    folder = made("dense-vlm-bf16")
+    assert "option-unknown" not in str(run_check(folder, "enable_time_travel: true", tmp_path, trtllm=None))
+    assert codes(run_check(folder, "disable_mm_encoder: true", tmp_path, trtllm=None)) == {"option-unknown"}
+
+
+def test_a_host_that_cannot_be_imported(fake_host):
+    report = trtllm_qwen35.check()
+    assert not report.ok and "libmpi.so is missing" in str(report)
+
+
+def test_check_imports_neither_torch_nor_the_host(fake_host):
+    script = f"""
+import sys, trtllm_qwen35
+assert trtllm_qwen35.check({str(made("moe-vlm-recipe"))!r}, gpu="b200").ok
+print(sorted({{"torch", "transformers", "tensorrt_llm", "numpy"}} & set(sys.modules)))"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_the_hook_is_proved_in_a_child_and_missed_after_pip_target(tmp_path):
+    assert trtllm_qwen35.check().figures["hook_active"]
+    # As after `pip install --target`: importable, but in no folder whose .pth files are run.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    path = os.pathsep.join([str(Path(trtllm_qwen35.__file__).parents[1]), *filter(None, sys.path)])
+    command = [tmp_path / "bin" / "python", "-m", "trtllm_qwen35", "check", "--json", "--strict"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert json.loads(done.stdout)["findings"][0]["code"] == "hook-inactive"

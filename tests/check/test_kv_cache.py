@@ -1,0 +1,121 @@
+"""An FP8 KV cache is used only where the host's attention can read it."""
+
+import shlex
+
+import pytest
+import yaml
+
+from tests.cli.conftest import cli
+from tests.fixtures import edited, made
+from trtllm_qwen35.commands.deployment import ServingRequest
+from trtllm_qwen35.commands.recipe import write_recipe
+
+from .support import CLASSIC, NATIVE, codes, finding, run_check
+
+__all__ = ["cli"]
+DECLARES_FP8, DECLARES_NOTHING = "dense-vlm-recipe", "dense-vlm-bf16"
+CHUNKED = "enable_chunked_prefill: true\n"
+ASKS = "kv_cache_config: {dtype: fp8}\n"
+
+
+def kv_dtype(report):
+    return report.figures["memory"]["kv_dtype"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "whole_prompts", "chunks"),
+    [
+        ("a100", "bfloat16", "bfloat16"),
+        ("rtx3090", "bfloat16", "bfloat16"),
+        ("l40s", "fp8", "bfloat16"),
+        ("h100", "fp8", "fp8"),
+        ("b200", "fp8", "fp8"),
+        ("b300", "fp8", "fp8"),
+        ("rtx5090", "fp8", "bfloat16"),
+        ("dgxspark", "fp8", "bfloat16"),
+    ],
+)
+def test_a_classic_host_takes_16_bits_and_says_so(tmp_path, gpu, whole_prompts, chunks):
+    for options, expected in (("{}", whole_prompts), (CHUNKED, chunks)):
+        report = run_check(made(DECLARES_FP8), options, tmp_path, gpu=gpu)
+        assert report.ok and kv_dtype(report) == expected
+        assert ("no attention kernel" in finding(report, "kv-cache").message) == (expected != "fp8")
+
+
+def test_overriding_the_users_own_choice_is_a_warning(tmp_path):
+    report = run_check(made(DECLARES_NOTHING), CHUNKED + ASKS, tmp_path)
+    assert kv_dtype(report) == "bfloat16" and "kv-cache" in codes(report, "warning")
+    assert finding(report, "kv-cache").fix.startswith("enable_chunked_prefill: false")
+
+
+def test_other_attention_kernels_keep_fp8(tmp_path):
+    assert kv_dtype(run_check(made(DECLARES_FP8), CHUNKED, tmp_path, backend="_autodeploy")) == "fp8"
+    assert kv_dtype(run_check(made(DECLARES_FP8), CHUNKED + "attn_backend: FLASHINFER", tmp_path)) == "fp8"
+
+
+def test_fp8_is_not_advised_where_it_cannot_work(tmp_path):
+    def fix(options):
+        long = f"max_seq_len: 1200000\n{options}"
+        return finding(
+            run_check(made(DECLARES_NOTHING), long, tmp_path, gpu="sm120:2GiB"), "context-too-long"
+        ).fix
+
+    assert "fp8" in fix("") and "fp8" not in fix(CHUNKED)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [CHUNKED, "kv_cache_config: {enable_block_reuse: true}", "speculative_config: {decoding_type: MTP}"],
+)
+def test_a_native_host_refuses_the_pair_and_its_fix_works(cli, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    assert run_check(made(DECLARES_FP8), options, tmp_path, trtllm=NATIVE, gpu="b200").ok
+    report = run_check(made(DECLARES_FP8), options, tmp_path, trtllm=NATIVE)
+    assert codes(report) == {"kv-cache-unsupported"}
+    turn_off, _, command = finding(report, "kv-cache-unsupported").fix.partition("trtllm-qwen35 ")
+    assert (
+        turn_off.startswith(("enable_chunked", "kv_cache_config", "remove speculative"))
+        and run_check(made(DECLARES_FP8), trtllm=NATIVE).ok
+    )
+    words = shlex.split(command)
+    assert "rules out chunked prefill" in cli(*words).output
+    converted = run_check(tmp_path / words[2], options, tmp_path, trtllm=NATIVE)
+    assert converted.ok and kv_dtype(converted) == "bfloat16"
+
+
+def test_a_native_host_that_is_asked_for_fp8(tmp_path):
+    report = run_check(made(DECLARES_NOTHING), CHUNKED + ASKS, tmp_path, trtllm=NATIVE)
+    assert finding(report, "kv-cache-unsupported").fix.endswith("or remove kv_cache_config.dtype")
+
+
+@pytest.mark.parametrize(
+    ("trtllm", "gpu", "chunks", "kv"),
+    [
+        (CLASSIC, "rtx5090", True, "bfloat16"),
+        (NATIVE, "rtx5090", False, "fp8"),
+        (NATIVE, "b200", True, "fp8"),
+    ],
+)
+def test_a_recipe_avoids_the_pair(tmp_path, trtllm, gpu, chunks, kv):
+    recipe = write_recipe(ServingRequest(made(DECLARES_FP8), gpu=gpu, trtllm=trtllm))
+    report = run_check(made(DECLARES_FP8), recipe, tmp_path, gpu=gpu, trtllm=trtllm)
+    assert report.ok and codes(report, "warning") <= {"w4a4"}
+    assert kv_dtype(report) == kv and yaml.safe_load(recipe)["enable_chunked_prefill"] == chunks
+
+
+def test_the_embedded_engine_never_quantizes_its_cache():
+    report = run_check(made(DECLARES_FP8), backend="transformers")
+    assert kv_dtype(report) == "bfloat16" and "a token in bfloat16" in str(report)
+
+
+def test_stored_scales_are_counted_beside_rope_frequencies(tmp_path):
+    def add(tensors):
+        layers = "model.language_model.layers"
+        tensors[f"{layers}.0.rotary_emb.inv_freq"] = tensors[f"{layers}.0.input_layernorm.weight"].clone()
+        for name in ("k", "v"):
+            tensors[f"{layers}.3.self_attn.{name}_proj.{name}_scale"] = tensors[
+                f"{layers}.0.linear_attn.A_log"
+            ][0].clone()
+
+    report = run_check(edited(made(DECLARES_FP8), tmp_path, tensors=add))
+    assert "none of the 2 stored" in finding(report, "kv-cache").message

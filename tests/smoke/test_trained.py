@@ -1,0 +1,82 @@
+"""Both tests on trained models, whose errors are not those of random ones."""
+
+import pytest
+import transformers
+
+import trtllm_qwen35
+from tests.fixtures import REPOSITORY, edited
+from tests.smoke.fake_server import codes, errors
+
+if transformers.__version__.startswith("4."):
+    pytest.skip("the servers and the exports are made with Transformers 5", allow_module_level=True)
+
+from tests.smoke.servers import FAULTS, Server, Setup
+from tests.smoke.trained import decoded_example, exported
+
+
+@pytest.fixture(scope="module", params=["example", "shared"])
+def base(request, tmp_path_factory):
+    if request.param == "example":
+        return decoded_example(tmp_path_factory.mktemp("trained") / "bf16")
+    folder = REPOSITORY.parent / "shared" / "trained" / "bf16"
+    return folder if folder.is_dir() else pytest.skip(f"there is no {folder}")
+
+
+@pytest.fixture(scope="module")
+def exports(base, tmp_path_factory):
+    return {name: exported(base, name, tmp_path_factory.mktemp(name)) for name in ("fp8", "nvfp4")}
+
+
+def test_one_matrix_that_is_a_tenth_too_large_is_caught(base):
+    assert Server(base).smoke().ok
+    assert "server-disagrees" in errors(Server(base, fault=FAULTS["one matrix x 1.1"]).smoke())
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("no final norm offset", "the final norm lacks its offset"),
+        pytest.param("last reduction lost", "the all-reduce after the last MLP", marks=pytest.mark.slow),
+        pytest.param("RoPE on neighbours", "RoPE pairs neighbouring channels", marks=pytest.mark.slow),
+        ("state lost between chunks", "lost between chunks of 128"),
+    ],
+)
+def test_the_cause_is_named(base, fault, cause):
+    report = Server(base, fault=FAULTS[fault]).smoke()
+    assert not report.ok and any(
+        found.code == "likely-cause" and cause in found.message for found in report.findings
+    ), str(report)
+
+
+def test_a_weight_only_server_is_held_to_16_bit_arithmetic(exports):
+    honest, weight_only = (
+        Server(exports["nvfp4"], Setup(rounds_activations=rounds)).smoke() for rounds in (True, False)
+    )
+    assert honest.ok and weight_only.ok and "likely-cause" not in codes(honest)
+    assert weight_only.agreements[0].smallest_fault < honest.agreements[0].smallest_fault / 3
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_honest_exports_pass(base, exports, name):
+    report = trtllm_qwen35.smoke(exports[name], against=base)
+    low, high = report.comparison.perplexity.export_interval
+    assert report.ok and low < report.comparison.perplexity.export < high, str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "factor"),
+    [
+        ("nvfp4", "weight_scale_2", 1.5),
+        ("nvfp4", "input_scale", 0.01),
+        ("fp8", "weight_scale", 1.5),
+        ("fp8", "input_scale", 0.01),
+    ],
+)
+def test_a_wrong_scale_fails(base, exports, tmp_path, name, scale, factor):
+    def spoil(tensors):
+        tensors[f"model.language_model.layers.1.mlp.down_proj.{scale}"] *= factor
+
+    report = trtllm_qwen35.smoke(edited(exports[name], tmp_path, tensors=spoil), against=base)
+    assert (errors(report), report.comparison.parts_at) == (["export-differs"], "model.layers.1.mlp"), str(
+        report
+    )

@@ -1,0 +1,72 @@
+"""What the front ends of the host's two backends share: check a plan, and fill in safe defaults."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..checkpoint import Checkpoint
+from ..checks import check_plan
+from ..checks.capacity import memory_note
+from ..findings import Finding, log, logger, stop_on_errors
+from ..hosts.capabilities import probe_host
+from ..hosts.gpus import Gpu
+from ..hosts.options.arguments import Arguments
+from ..hosts.options.reader import resolve_options
+from ..hosts.options.values import Backend, Key
+from ..planning.defaults import Default, classic_defaults
+from ..planning.plan import Plan, make_plan
+from ..planning.target import Target
+
+EVIDENCE = (
+    "This extension was run on the source of TensorRT-LLM 1.2.0rc1 and 1.3.0rc3 on a CPU, written against "
+    "1.2.1 and 1.3.0rc6, and never run on a GPU. `trtllm-qwen35 selftest` tests this installation."
+)
+
+
+def current_gpu() -> Gpu | None:
+    """Asks only for properties: a CUDA context in the front process would take memory from workers."""
+    if not torch.cuda.is_available():
+        return None
+    index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    device = torch.cuda.get_device_properties(index)
+    return Gpu(device.name, 10 * device.major + device.minor, device.total_memory)
+
+
+def current_device(_unit_name: str = "") -> torch.device:
+    """A worker's GPU, which has all of its units."""
+    return torch.empty(0, device="cuda").device
+
+
+def plan_here(
+    checkpoint: Checkpoint, backend: Backend, arguments: Arguments, rejected: frozenset[str] = frozenset()
+) -> tuple[Plan, list[Finding]]:
+    """For this host and GPU, with the findings about the arguments."""
+    host = probe_host()
+    options, findings = resolve_options(arguments, host, backend)
+    return make_plan(
+        checkpoint, Target(backend, current_gpu(), options, host=host, rejected=rejected)
+    ), findings
+
+
+def admit(plan: Plan, findings: Iterable[Finding]) -> list[Default]:
+    """Raises what can't work, logs the rest, and gives the options to change."""
+    findings = [*findings, *check_plan(plan)]
+    stop_on_errors(findings, force=plan.target.switches.force)
+    backend = "AutoDeploy" if plan.target.backend is Backend.AUTODEPLOY else "the PyTorch backend"
+    host = f"{backend} of {plan.target.host}"
+    logger.info("%s serves %s on %s. %s", __version__, plan.checkpoint.architecture, host, EVIDENCE)
+    defaults = classic_defaults(plan)
+    log([*findings, memory_note(plan), *(default.finding for default in defaults)])
+    return defaults
+
+
+def changed_arguments(args: Any, changes: Iterable[tuple[Key, object]]) -> dict[str, Any]:
+    """New values for top-level fields of `args`. Sections are copied, since the caller may share them."""
+    fields: dict[str, Any] = {}
+    for (name, *inner), value in changes:
+        if inner:
+            value = fields.get(name, getattr(args, name)).model_copy(update={inner[0]: value})
+        fields[name] = value
+    return fields

@@ -1,0 +1,116 @@
+"""When each method commits: MTP and EAGLE3 inside the model's step, n-gram after the host's sampler."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensorrt_llm._torch.attention_backend import trtllm
+from torch import Tensor
+
+from ....hosts.patching import replaced
+from ....planning.speculation import MULTI_TOKEN_SMS
+from ..steps import Step, listen
+from .metadata import WithDrafts, mark_drafts
+from .replay import Replay
+from .sampling import Sampler
+
+
+def _show_drafts(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args, kwargs | {"attn_metadata": mark_drafts(kwargs["attn_metadata"])}
+
+
+class Method:
+    """Made with the model, when no tensor is real yet. The host builds its cache later, and twice."""
+
+    replay: Replay
+
+    def __init__(self, model: Any) -> None:
+        model.model.register_forward_pre_hook(_show_drafts, with_kwargs=True)
+        listen(model, self.prepare)
+
+    def start(self, cache: Any, replay: Replay) -> None:
+        self.replay = replay
+
+    def prepare(self, step: Step) -> None:
+        raise NotImplementedError
+
+
+class InModel(Method):
+    """The host's worker accepts tokens, and drafts the next ones, in the model's forward pass."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        worker = model.spec_worker
+        worker.forward = functools.partial(self._work, worker.forward)
+        worker.sample_and_accept_draft_tokens = functools.partial(
+            self._accept, worker.sample_and_accept_draft_tokens
+        )
+
+    def start(self, cache: Any, replay: Replay) -> None:
+        super().start(cache, replay)
+        self.sampler = Sampler(len(replay.slots), replay.tokens, replay.slots.device)
+        cache.update_mamba_states = lambda *_, **__: None  # the host's commit, from snapshots
+
+    def prepare(self, step: Step) -> None:
+        self.sampler.prepare(step)
+        # Host fault: with overlapped steps, its scheduler may count no drafts in a request's first decode.
+        # A step that a prompt fills then has too many tokens, which ends the server.
+        for request in step.prompts:
+            if request.is_last_context_chunk:
+                request.draft_tokens = [0] * (self.replay.tokens - 1)
+        metadata = step.attn_metadata
+        if not metadata.is_spec_decoding_enabled and trtllm.get_sm_version() not in MULTI_TOKEN_SMS:
+            # Host fault, in 1.2.0rc1: for MTP, and on SM120, attention is left to take one token a request.
+            with replaced([(trtllm, "get_sm_version", lambda: 90)]):
+                metadata.update_spec_dec_param(True, False, False, self.replay.tokens - 1)
+
+    def _work(self, original: Callable[..., Any], *, attn_metadata: Any, **kwargs: Any) -> Any:
+        mode = attn_metadata.use_spec_decoding
+        outputs = original(attn_metadata=attn_metadata, **kwargs)
+        attn_metadata.use_spec_decoding = mode
+        return outputs
+
+    def _accept(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        self.sampler.choose(given["logits"])
+        tokens, accepted = original(*args, **kwargs)
+        prompts = given["attn_metadata"].num_contexts
+        if len(accepted) > prompts:
+            self.replay.commit(accepted[prompts:])
+        return tokens, accepted
+
+
+class NGram(Method):
+    """The host's usual sampler accepts tokens, with no overlap of steps."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._verified: Sequence[Any] = ()
+        self._wanted_rows: Tensor | None = None
+        model.model.register_forward_hook(self._keep_wanted_rows)
+
+    def start(self, cache: Any, replay: Replay) -> None:
+        super().start(cache, replay)
+        self._all_rows = torch.arange(len(replay.slots) * replay.tokens, device=replay.slots.device)
+        cache.update_resources = functools.partial(self._commit, cache.update_resources)
+
+    def prepare(self, step: Step) -> None:
+        drafted = isinstance(mark_drafts(step.attn_metadata), WithDrafts)
+        self._verified = [request for request in step.decodes if drafted and not request.is_cuda_graph_dummy]
+        # Host fault: it computes logits for every token of a prompt, which takes GiB, and then picks rows.
+        self._wanted_rows = step.spec_metadata.gather_ids if step.spec_metadata else None
+        if self._wanted_rows is not None:
+            step.spec_metadata.gather_ids = self._all_rows[: len(self._wanted_rows)]
+
+    def _keep_wanted_rows(self, decoder: Any, args: tuple[Any, ...], hidden_states: Tensor) -> Tensor:
+        return hidden_states if self._wanted_rows is None else hidden_states[self._wanted_rows]
+
+    def _commit(self, update_resources: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        accepted = [1 + request.py_num_accepted_draft_tokens for request in self._verified]
+        self._verified = ()
+        if accepted:
+            with torch.inference_mode():
+                self.replay.commit(torch.tensor(accepted, device=self.replay.slots.device))
+        return update_resources(*args, **kwargs)

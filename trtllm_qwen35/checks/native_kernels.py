@@ -1,0 +1,49 @@
+"""Whether a native host has kernels for a checkpoint's NVFP4 on this GPU, and what they compute."""
+
+from collections.abc import Iterator
+
+from ..changes import (
+    CLASSIC_RELEASE,
+    together,
+    use_release,
+)
+from ..checkpoint.names import pattern_of
+from ..findings import Finding, error, first_few, warning
+from ..formats import NVFP4
+from ..hosts.capabilities import SINCE
+from ..hosts.gpus import OLDEST_SM
+from ..planning.native_nvfp4 import marlin_settings, missing_kernel, promoted_units
+from ..planning.plan import Plan
+from .native import converting
+
+
+def nvfp4(plan: Plan) -> Iterator[Finding]:
+    gpu = plan.target.gpu
+    if gpu is None or gpu.sm < OLDEST_SM:
+        return
+    found = (missing_kernel(plan, unit) for unit in plan.units if unit.runs_as is NVFP4)
+    gaps = list(dict.fromkeys(filter(None, found)))
+    for gap in gaps:
+        fix = [use_release(gap.since)] if gap.since else []
+        fix += [CLASSIC_RELEASE, converting(plan, "dequantize those weights: ")]
+        message = f"on {gpu.name}, {gap.text}"
+        if gap.certain:
+            yield error("format-needs-gpu", message, fix, forceable=True)
+        else:
+            yield warning("format-needs-gpu", message, fix)
+    if not any(gap.certain for gap in gaps) and (settings := marlin_settings(plan)):
+        message = f"on {gpu.name}, NVFP4 runs only on Marlin, which the host is not known to choose here"
+        if plan.checkpoint.config.num_experts and plan.target.host.marlin_for_moe is None:
+            message += f" ({SINCE['marlin_for_moe'].doubt})"
+        yield warning("format-needs-gpu", message, together(*settings))
+
+
+def four_bit_activations(plan: Plan) -> Iterator[Finding]:
+    if units := promoted_units(plan):
+        modules = first_few(list(dict.fromkeys(pattern_of(unit.name) for unit in units)))
+        message = (
+            "on this GPU the host runs weight-only NVFP4 with 4-bit activations, "
+            f"which costs some accuracy: {modules}"
+        )
+        fix = "measure the loss with `trtllm-qwen35 smoke --url`; TensorRT-LLM 1.2.1 keeps 16-bit activations"
+        yield warning("w4a4", message, fix)

@@ -1,0 +1,1 @@
+"""`check`: will this work, and if not, the fix. Imports neither torch nor the host."""

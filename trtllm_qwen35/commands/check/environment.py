@@ -1,0 +1,95 @@
+"""`check` without a checkpoint: the installation, and everything that we patch."""
+
+import json
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from ... import __version__, activation
+from ...checkpoint.files import first_line
+from ...findings import Finding, error, note, size, warning
+from ...hosts import installed, llama_server
+from ...hosts.adapters.adapter import State
+from ...hosts.adapters.report import describe
+from ...hosts.capabilities import probe_host
+from ...hosts.patch_table import PATCHED
+from .report import CheckReport
+
+_MARK = "adapters:"
+_IMPORT_TIME_LIMIT = 600
+
+
+def _print_adapters() -> None:
+    """In a child, so that it is the start-up hook, and nothing else, that activates them."""
+    __import__(activation.HOST)
+    print("\n" + _MARK + json.dumps([[row.name, row.state.value, row.detail] for row in describe()]))
+
+
+def _adapters_beside_the_host() -> tuple[list[list[str]], str]:
+    """The rows, or why the host can't be imported."""
+    try:
+        command = [sys.executable, "-m", __name__]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_IMPORT_TIME_LIMIT)
+    except subprocess.TimeoutExpired as cause:
+        return [], first_line(cause)
+    for line in done.stdout.splitlines():
+        if line.startswith(_MARK):
+            return json.loads(line.removeprefix(_MARK)), ""
+    return [], (done.stderr.strip() or f"exit status {done.returncode}").splitlines()[-1]
+
+
+def _adapter_findings(rows: list[list[str]], failure: str) -> Iterator[Finding]:
+    if failure:
+        fix = "run `python -c 'import tensorrt_llm'` for the traceback, and install its own pinned packages"
+        yield error("host-import", f"TensorRT-LLM can't be imported: {failure}", fix)
+    for name, state, detail in rows:
+        if state == State.CANNOT_ADAPT.value:
+            yield warning(
+                "adapter-failed", f"{name}: {detail}", "install the Transformers that the host pins"
+            )
+
+
+def check_environment(*, strict: bool) -> CheckReport:
+    host, gpu, transformers = probe_host(), installed.installed_gpu(), installed.installed_transformers()
+    release = host.release
+    classic = release is not None and not host.native
+    hook = installed.hook_findings(needed=classic)
+    if release:
+        rows, failure = _adapters_beside_the_host()
+        findings = [
+            *hook,
+            *installed.transformers_pair(host, transformers),
+            *_adapter_findings(rows, failure),
+        ]
+    else:
+        rows = [[row.name, row.state.value, row.detail] for row in describe()]
+        findings = [
+            *hook,
+            note(
+                "not-checked",
+                "TensorRT-LLM is not installed, so only llama.cpp and the embedded engine can serve",
+            ),
+        ]
+    summary = (
+        ("trtllm-qwen35", f"{__version__}, on Python {platform.python_version()}"),
+        ("TensorRT-LLM", installed.describe_host(host)),
+        ("Transformers", transformers or "not installed"),
+        ("GPU", f"{gpu.name}, SM{gpu.sm}, {size(gpu.memory_bytes)}" if gpu else "none found"),
+        ("llama.cpp", llama_server.find_program() or "not installed"),
+        ("start-up hook", installed.describe_hook(hook)),
+        ("adapters", "\n".join(f"{name}: {state}" for name, state, _ in rows) or "unknown"),
+        ("wrapped", "\n".join(("on a host without its own Qwen3.5:", *PATCHED))),
+    )
+    figures = {
+        "trtllm": release and release.name,
+        "transformers": transformers,
+        "hook_active": not hook,
+        "adapters": [dict(zip(("name", "state", "detail"), row, strict=True)) for row in rows],
+        "wrapped": PATCHED,
+    }
+    return CheckReport(tuple(findings), summary, figures, strict)
+
+
+if __name__ == "__main__":
+    _print_adapters()

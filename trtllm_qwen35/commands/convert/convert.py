@@ -1,0 +1,110 @@
+"""Plans a conversion in full, and only then writes it."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ...checkpoint import Checkpoint, open_checkpoint, read_checkpoint
+from ...checkpoint.adapter import Update
+from ...checkpoint.downloads import broken_tokenizer_files
+from ...checkpoint.shards import INDEX
+from ...checkpoint.tokenizer_files import has_tokenizer
+from ...checks import hardware, native, weights
+from ...findings import Finding, Severity, first_few, note, size, stop_on_errors, warning
+from .destination import check_destination, staged
+from .documents import as_bytes, other_files, written_files
+from .entries import list_entries
+from .request import ConvertRequest
+from .selection import Selection, changes, select
+from .shards import index_of, plan_shards, write_shard
+
+_SPARE_BYTES = 1 << 20  # for the file system's own records
+
+
+def _objections(selection: Selection, request: ConvertRequest) -> Iterator[Finding]:
+    plan = selection.plan
+    yield from (finding for finding in weights.stored(plan) if finding.severity is Severity.ERROR)
+    for finding in weights.awq(plan):
+        # A copy stays marked as the damaged export that it is. Decoded, it would look sound.
+        yield finding if selection.decoded else replace(finding, severity=Severity.WARNING, forceable=False)
+    if request.target:
+        yield from hardware.generation(plan)
+    if plan.target.native:
+        yield from native.architecture(plan)
+    yield from broken_tokenizer_files(plan.checkpoint.folder)
+    if not has_tokenizer(plan.checkpoint.folder):
+        fix = "copy tokenizer.json, tokenizer_config.json and chat_template.jinja from the original model"
+        yield warning("tokenizer-missing", "the checkpoint has no tokenizer, so the output has none", fix)
+
+
+def _require_valid_scales(selection: Selection) -> None:
+    if selection.labels or selection.decoded:
+        from ...checkpoint.arrays import Arrays, require_valid_scales
+
+        require_valid_scales(selection.linears, Arrays())
+
+
+@contextlib.contextmanager
+def preview(checkpoint: Checkpoint, request: ConvertRequest) -> Iterator[Checkpoint]:
+    """What a conversion would write, in a temporary folder whose shards hold only their headers."""
+    selection = select(checkpoint, request)
+    with tempfile.TemporaryDirectory(prefix="trtllm-qwen35-") as scratch:
+        folder, sizes = Path(scratch), {}
+        for name, content in written_files(selection, checkpoint.raw_config).items():
+            (folder / name).write_bytes(content)
+        for shard in plan_shards(list_entries(selection, {})):
+            (folder / shard.name).write_bytes(shard.header)
+            sizes[folder / shard.name] = len(shard.header) + shard.data_bytes
+        for file in other_files(selection)[0]:
+            if len(file.parts) == 1 and not (folder / file).exists():
+                (folder / file).symlink_to(checkpoint.folder / file)
+        yield read_checkpoint(folder, sizes=sizes)
+
+
+def convert_checkpoint(source: str | os.PathLike[str], out: Path, request: ConvertRequest) -> list[Finding]:
+    """Write the output, and say what changed. Raises `Qwen35Error`, and then leaves nothing behind."""
+    checkpoint = open_checkpoint(source)
+    return write_converted(checkpoint, check_destination(checkpoint.folder, out), request, {})
+
+
+def write_converted(
+    checkpoint: Checkpoint, out: Path, request: ConvertRequest, updates: dict[str, Update]
+) -> list[Finding]:
+    """`updates` are a LoRA adapter's, by canonical name."""
+    selection = select(checkpoint, request)
+    findings = list(_objections(selection, request))
+    stop_on_errors(findings, force=selection.plan.target.switches.force)
+
+    shards = plan_shards(list_entries(selection, updates))
+    written = written_files(selection, checkpoint.raw_config)
+    if len(shards) > 1:
+        written = {INDEX: as_bytes(index_of(shards))} | written
+    copied, left = other_files(selection)
+    copied = [name for name in copied if str(name) not in written]
+    data_bytes = sum(shard.data_bytes for shard in shards)
+    total = data_bytes + sum(len(shard.header) for shard in shards) + sum(map(len, written.values()))
+    total += sum((checkpoint.folder / name).stat().st_size for name in copied)
+
+    with staged(out, total + _SPARE_BYTES) as folder, ThreadPoolExecutor(1) as beside:
+        scales = beside.submit(_require_valid_scales, selection)
+        with tqdm(desc="Converting", total=data_bytes, unit="B", unit_scale=True, mininterval=1) as progress:
+            for shard in shards:
+                write_shard(shard, folder, progress.update)
+                scales.result()
+        for name in copied:
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(checkpoint.folder / name, folder / name)
+        for file, content in written.items():
+            (folder / file).write_bytes(content)
+
+    findings += changes(selection)
+    if left:
+        findings.append(note("not-converted", f"not copied: {first_few(left)}"))
+    return [*findings, note("converted", f"wrote {size(total)} to {out}")]

@@ -1,0 +1,1 @@
+"""`selftest`: proves an installation on the bundled example model."""

@@ -1,0 +1,182 @@
+"""Proves an installation by serving the bundled example model, whose right answers are known."""
+
+import functools
+import json
+import platform
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from ...backends.transformers.chat import best_device, encode_prompt, greedy_reply
+from ...checkpoint.files import EXAMPLE_MODEL, Json, first_line
+from ...findings import Finding, Qwen35Error, Severity, error, logger, note, printable
+from ...hosts import installed, llama_server
+from ...hosts.capabilities import probe_host
+from ...hosts.options.values import SPECULATION, Backend
+from ...hosts.source import has_autodeploy, host_folder, is_native
+from ..check.check import check
+from ..check.environment import check_environment
+from ..convert import convert_checkpoint
+from ..convert.request import ConvertRequest
+from ..serve.engines import host_command, why_embedded_cannot_serve
+from ..smoke.client import Client
+from ..smoke.smoke import smoke
+from .server_process import running
+
+MAX_TOKENS = 32
+_CHUNK, _CONTEXT = 256, 512
+_DRAFT_TOKENS = 3
+_REPORT = "file an issue with this report"
+_EXPLAINED_BY_THE_LOG = {"server-error", "server-timeout", "server-unreachable"}
+_INDENT = " " * 21
+
+
+@dataclass(frozen=True)
+class SelftestReport:
+    facts: tuple[tuple[str, str], ...]
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity is not Severity.ERROR for finding in self.findings)
+
+    def _lines(self) -> Iterator[str]:
+        for name, value in self.facts:
+            yield name.ljust(len(_INDENT)) + value.replace("\n", "\n" + _INDENT)
+        for finding in self.findings:
+            headline, *log = finding.message.split("\n")
+            first, *rest = str(replace(finding, message=headline)).split("\n")
+            yield from (first, *(f"  | {line}" for line in log), *rest)
+        yield f"selftest {'passed' if self.ok else 'FAILED'}"
+
+    def __str__(self) -> str:
+        return printable("\n".join(self._lines()))
+
+
+Outcome = tuple[list[str], list[Finding]]
+"""Lines for the report, and findings."""
+
+
+def _check_answers(ask: Callable[[str], str]) -> Outcome:
+    cases = json.loads((EXAMPLE_MODEL / "answers.json").read_bytes())
+    wrong = [
+        error("answer-wrong", f"{case['prompt']!r} got {reply!r}, not {case['answer']!r}", _REPORT)
+        for case in cases
+        if (reply := ask(case["prompt"])).strip() != case["answer"]
+    ]
+    return [f"{len(cases) - len(wrong)} of {len(cases)} answers right"], wrong
+
+
+def _check_server(command: list[str], timeout: float) -> Outcome:
+    with running(command, timeout) as server:
+        try:
+            chat = functools.partial(Client(server.url, None, timeout).chat, stream=False)
+            lines, findings = _check_answers(
+                lambda prompt: chat([{"role": "user", "content": prompt}], MAX_TOKENS).text
+            )
+        except Qwen35Error as failed:
+            lines, findings = ["started, and then failed"], list(failed.findings)
+        else:
+            report = smoke(
+                EXAMPLE_MODEL, url=server.url, max_tokens=MAX_TOKENS, long_prompt=_CHUNK, timeout=timeout
+            )
+            lines += [f"smoke {report.verdict}", *map(str, report.agreements)]
+            findings += report.findings
+        if any(finding.code in _EXPLAINED_BY_THE_LOG for finding in findings):
+            findings.append(note("server-log", f"the server's log ends:\n{server.end_of_log()}"))
+    return lines, findings
+
+
+def _small_options(backend: Backend) -> Json:
+    """Unbounded, the cache of so small a model would take most of the GPU."""
+    cache = {"enable_block_reuse": False, "max_tokens": 4096, "free_gpu_memory_fraction": 0.02}
+    options = {"max_batch_size": 4, "max_seq_len": _CONTEXT, "kv_cache_config": cache}
+    if backend is Backend.AUTODEPLOY:  # not every release of it can split a prompt
+        return options | {"max_num_tokens": _CONTEXT}
+    return options | {"max_num_tokens": _CHUNK, "enable_chunked_prefill": True}
+
+
+def _needs_convert(backend: Backend, options: Path) -> bool:
+    findings = check(EXAMPLE_MODEL, backend=backend.value, config=options).findings if is_native() else ()
+    return any(finding.code == "needs-convert" for finding in findings)
+
+
+def _check_host(backend: Backend, more_options: Json, timeout: float) -> Outcome:
+    program, model = host_command(), EXAMPLE_MODEL
+    with tempfile.TemporaryDirectory(prefix="trtllm-qwen35-") as folder:
+        options = Path(folder, "opts.yaml")
+        options.write_text(json.dumps(_small_options(backend) | more_options))
+        if converted := _needs_convert(backend, options):
+            model = Path(folder, "example")
+            request = ConvertRequest(release=probe_host().release, gpu=installed.installed_gpu())
+            convert_checkpoint(EXAMPLE_MODEL, model, request)
+        flags = ["--backend", backend.value, "--extra_llm_api_options", str(options)]
+        lines, findings = _check_server([program, str(model), *flags], timeout)
+    return [*lines, *["served a copy converted for this release"] * converted], findings
+
+
+def _check_embedded(timeout: float) -> Outcome:
+    obstacle = why_embedded_cannot_serve()
+    if obstacle is None:
+        return _check_server([sys.executable, "-m", "trtllm_qwen35", "serve", str(EXAMPLE_MODEL)], timeout)
+    from ...backends.transformers.model import load_model
+    from ...backends.transformers.tokenizer import open_tokenizer
+
+    model, tokenizer = load_model(EXAMPLE_MODEL, device=best_device()), open_tokenizer(EXAMPLE_MODEL)
+    lines, findings = _check_answers(
+        lambda prompt: greedy_reply(model, tokenizer, encode_prompt(tokenizer, prompt), MAX_TOKENS).text
+    )
+    skipped = note("not-checked", f"no server was tested: {obstacle.message}", obstacle.fix)
+    return [*lines, "in this process, with no server and no smoke test"], [*findings, skipped]
+
+
+def _check_llama_cpp(timeout: float) -> Outcome:
+    if unusable := llama_server.why_unusable():
+        return ["not tested"], [note("not-checked", unusable.message, unusable.fix)]
+    serve = [sys.executable, "-m", "trtllm_qwen35", "serve", str(EXAMPLE_MODEL)]
+    return _check_server([*serve, "--backend", Backend.LLAMA_CPP.value], timeout)
+
+
+def _outcome_of(run: Callable[[float], Outcome], timeout: float) -> Outcome:
+    try:
+        return run(timeout)
+    except Qwen35Error as refused:
+        return ["could not run"], list(refused.findings)
+    except Exception as cause:  # the report is most needed when something unforeseen fails
+        logger.exception("the test failed")
+        message = f"{type(cause).__name__}: {first_line(cause)}"
+        return ["could not run"], [error("engine-failed", message, _REPORT)]
+
+
+def _runs() -> Iterator[tuple[str, Callable[[float], Outcome]]]:
+    if llama_server.find_program():
+        yield "llama.cpp", _check_llama_cpp
+    if host_folder() is None:
+        yield "embedded engine", _check_embedded
+        return
+    yield "pytorch backend", functools.partial(_check_host, Backend.PYTORCH, {})
+    host = probe_host()
+    if host.mtp or not host.native:
+        speculation = {SPECULATION: {"decoding_type": "MTP", host.mtp_length_key: _DRAFT_TOKENS}}
+        yield "pytorch with MTP", functools.partial(_check_host, Backend.PYTORCH, speculation)
+    if has_autodeploy():
+        yield "_autodeploy backend", functools.partial(_check_host, Backend.AUTODEPLOY, {})
+
+
+def selftest(timeout: float) -> SelftestReport:
+    """`timeout` is the seconds that a server may take to start, or to answer one request."""
+    logger.info("checking the installation")
+    environment = check_environment(strict=False)
+    facts = [(name, value) for name, value in environment.summary if name != "wrapped"]
+    facts.insert(1, ("torch", f"{torch.__version__}, on {platform.system()} {platform.machine()}"))
+    findings = list(environment.findings)
+    for name, run in _runs():
+        logger.info("testing: %s", name)
+        lines, found = _outcome_of(run, timeout)
+        facts.append((name, "\n".join(lines)))
+        findings += (replace(finding, message=f"{name}: {finding.message}") for finding in found)
+    return SelftestReport(tuple(facts), tuple(findings))

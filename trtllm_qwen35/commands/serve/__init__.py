@@ -1,0 +1,1 @@
+"""`serve`: the check before a start, and the choice of engine."""

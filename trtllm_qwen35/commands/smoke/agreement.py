@@ -1,0 +1,158 @@
+"""Whether a server's replies are as close to the reference as honest rounding leaves them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import torch
+
+from ...checkpoint import Checkpoint
+from ...findings import logger
+from .arithmetic import Arithmetic, RoundedReference, declared_arithmetic, fewest_bits, undeclared_arithmetics
+from .limits import GAP_LIMITS, GapLimits, logprob_margin
+from .prompts import Prompter
+from .reference import Reference
+from .report import GREEDY_TOKENS, LOGPROBS, Agreement
+from .samples import Sample
+from .scoring import Scored, all_gaps, divergence, gaps_of_rounding, logprob_errors, score
+
+FEWEST_TOKENS = 16
+# Rounding errors follow from the values that are rounded, so a server's resemble ours. A fault's don't.
+_LEAST_RESEMBLANCE = 0.3
+
+
+@dataclass(frozen=True)
+class Probe:
+    agreement: Agreement
+    replies: Sequence[Scored]
+    limits: GapLimits
+    was_widened: bool
+    objection: str
+    """The evidence against the server, if there is any."""
+
+
+def _resemblance(errors: torch.Tensor, own: torch.Tensor) -> float:
+    """The correlation of their signs, which a few large values can't decide."""
+    return float((errors.sign() * own.sign()).mean())
+
+
+def _smallest_fault_in_tokens(replies: Sequence[Scored], limits: GapLimits) -> float | None:
+    """The mean error of log-probabilities at which the second-best token would win too often."""
+    places = [place for scored in replies for place in zip(scored.logprobs, scored.top_k, strict=True)]
+    leads = torch.tensor([abs(chosen - second) for (chosen, second, *_), _ in places])
+    gaps = torch.tensor([list(top_k.values())[1] for _, top_k in places])
+    deviations = torch.logspace(-2, 1, 61)
+    expected = (gaps * torch.special.ndtr(-leads / (math.sqrt(2) * deviations[:, None]))).mean(1)
+    seen = deviations[expected > limits.for_mean_of(len(places))]
+    return float(seen[0]) * math.sqrt(2 / math.pi) if len(seen) else None
+
+
+class Scorer:
+    """Scores all the samples at once under each arithmetic, and under none that no verdict needs."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        prompter: Prompter,
+        samples: Sequence[Sample],
+        *,
+        tolerance: float,
+        w4a4: bool,
+    ) -> None:
+        self.checkpoint, self.prompter = checkpoint, prompter
+        self.declared = self.allowed = declared_arithmetic(checkpoint, w4a4)
+        self._samples, self._tolerance = samples, tolerance
+        self._scores: dict[Arithmetic | None, dict[Sample, Scored]] = {}
+
+    def _scored(self, samples: Sequence[Sample], arithmetic: Arithmetic | None = None) -> list[Scored]:
+        if arithmetic not in self._scores:
+            logger.info(
+                "scoring %d replies on the CPU, with %s",
+                len(self._samples),
+                "no rounding" if arithmetic is None else arithmetic,
+            )
+            model = (
+                Reference(self.checkpoint)
+                if arithmetic is None
+                else RoundedReference(self.checkpoint, arithmetic)
+            )
+            self._scores[arithmetic] = {one.sample: one for one in score(model, self._samples, self.prompter)}
+        return [self._scores[arithmetic][sample] for sample in samples]
+
+    def _fit(self, samples: Sequence[Sample], errors: torch.Tensor) -> tuple[Arithmetic, float]:
+        """The finest arithmetic that accounts for the errors, or else the coarsest allowed; and its limit."""
+
+        def rounding_errors(arithmetic: Arithmetic) -> torch.Tensor:
+            return errors - logprob_errors(self._scored(samples, arithmetic))
+
+        def limit(arithmetic: Arithmetic) -> float:
+            return (
+                self._tolerance * logprob_margin(arithmetic) * float(rounding_errors(arithmetic).abs().mean())
+            )
+
+        for arithmetic in (Arithmetic.SIXTEEN_BIT, self.allowed):
+            if errors.abs().mean() <= limit(arithmetic):
+                return arithmetic, limit(arithmetic)
+        for arithmetic in undeclared_arithmetics(self.checkpoint, self.allowed):
+            resembles = _resemblance(errors, rounding_errors(arithmetic)) >= _LEAST_RESEMBLANCE
+            if resembles and errors.abs().mean() <= limit(arithmetic):
+                self.allowed = arithmetic
+                break
+        return self.allowed, limit(self.allowed)
+
+    def _gap_limits(self, samples: Sequence[Sample], arithmetic: Arithmetic) -> tuple[GapLimits, bool]:
+        usual = GAP_LIMITS[fewest_bits(arithmetic, self.checkpoint)]
+        limits, replies = (
+            GapLimits(*(self._tolerance * limit for limit in astuple(usual))),
+            self._scored(samples),
+        )
+        if limits.allow(gaps := all_gaps(replies)) or not limits.widened([math.inf]).allow(gaps):
+            return limits, False
+        # Tokens alone can't show whether the KV cache is quantized.
+        return limits.widened(
+            gaps_of_rounding(self._scored(samples, arithmetic | Arithmetic.KV_CACHE), replies)
+        ), True
+
+    def _objection_to_tokens(self, replies: Sequence[Scored], limits: GapLimits) -> str:
+        if limits.allow(gaps := all_gaps(replies)):
+            return ""
+        worst = next(scored for scored in replies if max(gaps) in scored.gaps)
+        return (
+            f"the mean gap is {sum(gaps) / len(gaps):.3f} and the largest {max(gaps):.2f}, "
+            f"where the limits are {limits.for_mean_of(len(gaps)):.3f} and {limits.max_gap:.2f}; "
+            f"{divergence(worst, worst.gaps.index(max(gaps)), self.prompter)}"
+        )
+
+    def probe(self, name: str, samples: Sequence[Sample]) -> Probe:
+        replies = self._scored(samples)
+        gaps, errors = all_gaps(replies), logprob_errors(replies)
+        error, arithmetic, smallest_fault, objections = None, self.allowed, None, []
+        if len(errors) and len(gaps) >= FEWEST_TOKENS:
+            error, (arithmetic, smallest_fault) = float(errors.abs().mean()), self._fit(samples, errors)
+            if not error <= smallest_fault:
+                objections.append(
+                    f"its log-probabilities are off by {error:.3f}, "
+                    f"and {arithmetic} would explain {smallest_fault:.3f}"
+                )
+        limits, was_widened = self._gap_limits(samples, arithmetic)
+        objections.append(self._objection_to_tokens(replies, limits))
+        diverging = (
+            divergence(one, place, self.prompter)
+            for one in replies
+            for place, gap in enumerate(one.gaps)
+            if gap
+        )
+        agreement = Agreement(
+            probe=name,
+            tokens=len(gaps),
+            unscored=sum(scored.unscored for scored in replies),
+            top1=gaps.count(0) / max(len(gaps), 1),
+            mean_gap=sum(gaps) / max(len(gaps), 1),
+            max_gap=max(gaps, default=0.0),
+            first_divergence=next(diverging, None),
+            method=GREEDY_TOKENS if error is None else LOGPROBS,
+            arithmetic=str(arithmetic),
+            logprob_error=error,
+            smallest_fault=_smallest_fault_in_tokens(replies, limits) if error is None else smallest_fault,
+        )
+        return Probe(agreement, replies, limits, was_widened, "; ".join(filter(None, objections)))

@@ -1,0 +1,79 @@
+"""Text to tokens and back, as the checkpoint's own tokenizer and chat template have it."""
+
+from dataclasses import dataclass
+
+from ...backends.transformers.chat import stop_tokens
+from ...backends.transformers.tokenizer import open_tokenizer
+from ...checkpoint import Checkpoint
+from ...checkpoint.files import Json
+from ...findings import refusal
+from . import texts
+
+_SHORTEST_CHUNK = 128
+
+
+def likely_chunks(longest: int) -> list[int]:
+    return sorted({longest, *(2**n for n in range(longest.bit_length()) if 2**n >= _SHORTEST_CHUNK)})
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: tuple[int, ...]
+    label: str
+    is_turn: bool = False
+    """A chat's turn, which has an end."""
+
+
+class Prompter:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer, self._checkpoint = open_tokenizer(checkpoint.folder), checkpoint
+        self.has_template = bool(self._tokenizer.chat_template)
+        self.vocab_size = checkpoint.config.vocab_size
+        stops = stop_tokens(checkpoint.stop_token_ids, self._tokenizer)
+        self.stops = [token for token in stops if token < self.vocab_size]
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if max(ids, default=0) >= self.vocab_size:
+            message = f"the tokenizer gives token {max(ids)}, and the model has {self.vocab_size}"
+            fix = "copy the tokenizer's files from the original model"
+            raise refusal("tokenizer-mismatch", message, fix, self._checkpoint.folder)
+        return tuple(ids)
+
+    def decode(self, *ids: int, special: bool = True) -> str:
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+
+    def render(self, messages: list[Json], **settings: object) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, **settings
+        )
+
+    def plain(self, text: str) -> Prompt:
+        return Prompt(text, self.encode(text), text[-60:])
+
+    def turn(self, question: str) -> Prompt:
+        """With thinking off, so that a short reply holds the answer. Bare for a base model."""
+        if not self.has_template:
+            return self.plain(question)
+        text = self.render([{"role": "user", "content": question}], enable_thinking=False)
+        return Prompt(text, self.encode(text), question[-60:], is_turn=True)
+
+    def short(self, question: str) -> list[Prompt]:
+        return [*map(self.turn, (question, *texts.QUESTIONS)), *map(self.plain, texts.OPENINGS)]
+
+    def long(self, longest: int) -> list[Prompt]:
+        """Beginnings of one text, which the reference scores for the price of the longest.
+
+        Each ends just past a likely size of a server's prefill chunks, where a lost state hurts most.
+        """
+        if not longest:
+            return []
+        ids = self.encode(texts.journal(longest // 10 + 1))
+        return [
+            self.plain(self.decode(*ids[: size + past]))
+            for size in likely_chunks(longest)
+            for past in (1, 2, 4)
+        ]

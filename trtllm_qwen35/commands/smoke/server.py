@@ -1,0 +1,107 @@
+"""`smoke --url`: a running server against the checkpoint on disk."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from ...checkpoint import Checkpoint
+from ...checkpoint.files import Json
+from ...findings import Finding, Qwen35Error, note, refusal, warning
+from ...planning.target import Switches
+from .agreement import Scorer
+from .client import Answer, Client, Rejected
+from .parsers import check_parsers
+from .prompts import Prompt, Prompter
+from .report import SmokeReport
+from .samples import TOP_LOGPROBS, Sample, sample_of
+from .verdicts import ALONE, CONCURRENT, LONG, judge
+
+# How vLLM and TensorRT-LLM are asked for token ids. Other servers refuse these, or ignore them.
+_ASKING_FOR_IDS: tuple[Json, ...] = ({"return_token_ids": True}, {"detokenize": False})
+_ASKING_FOR_LOGPROBS: tuple[Json, ...] = ({"logprobs": TOP_LOGPROBS}, {"logprobs": 1})
+_TRIAL_TOKENS = 2
+LONG_REPLY_TOKENS = 8  # after these, a lost state has mostly been rebuilt
+
+
+def _has_the_models_logprobs(answer: Answer) -> bool:
+    """Some servers give those of the distribution that they sample from, where a greedy token's is 0."""
+    return any(token.logprob for token in answer.tokens)
+
+
+class _Sampler:
+    def __init__(self, client: Client, prompter: Prompter, trial: Prompt) -> None:
+        self._client, self._prompter, self._trial = client, prompter, trial
+        self.extras: Json = {}
+        client.complete(trial.text, 1)  # a fault that has nothing to do with these fields shows here
+        self._keep_first_that_works(_ASKING_FOR_IDS, lambda answer: bool(answer.token_ids))
+        self._keep_first_that_works(_ASKING_FOR_LOGPROBS, _has_the_models_logprobs)
+
+    def _keep_first_that_works(self, spellings: Sequence[Json], works: Callable[[Answer], bool]) -> None:
+        for spelling in spellings:
+            with contextlib.suppress(Rejected):
+                if works(self._client.complete(self._trial.text, _TRIAL_TOKENS, **self.extras, **spelling)):
+                    self.extras |= spelling
+                    return
+
+    def one(self, prompt: Prompt, max_tokens: int) -> Sample:
+        answer = self._client.complete(prompt.text, max_tokens, **self.extras)
+        sample = sample_of(prompt, answer, self._prompter)
+        if len(sample.tokens) > 4 * max_tokens + 64:  # far more than encoding the text again could add
+            message = f"the server sends {len(sample.tokens)} tokens when asked for {max_tokens}"
+            raise refusal("server-malformed", message, "it must honour max_tokens", self._client.url)
+        return sample
+
+    def together(self, requests: Sequence[tuple[Prompt, int]]) -> list[Sample]:
+        with ThreadPoolExecutor(len(requests)) as pool:
+            return list(pool.map(lambda request: self.one(*request), requests))
+
+
+def _long_samples(sampler: _Sampler, prompts: Sequence[Prompt], findings: list[Finding]) -> list[Sample]:
+    samples = []
+    for prompt in prompts:
+        try:
+            samples.append(sampler.one(prompt, LONG_REPLY_TOKENS))
+        except Rejected as rejected:
+            message = f"prompts from {len(prompt.ids)} tokens went untested: {rejected.findings[0].message}"
+            findings.append(warning("long-prompt-refused", message, "set --long_prompt to what it takes"))
+            break
+    return samples
+
+
+def prove_server(
+    checkpoint: Checkpoint,
+    client: Client,
+    question: str,
+    *,
+    max_tokens: int,
+    long_prompt: int,
+    parsers: bool,
+    tolerance: float,
+) -> SmokeReport:
+    prompter = Prompter(checkpoint)
+    short = prompter.short(question)
+    if not short[0].ids:
+        raise refusal("option-invalid", "the prompt has no tokens", "pass some text as the prompt")
+    sampler = _Sampler(client, prompter, short[-1])  # open-ended, so that no token is certain
+    findings: list[Finding] = []
+    if not sampler.extras:
+        message = "the server gives no token ids, so its text was encoded again and scored where that is safe"
+        findings.append(note("text-only", message))
+    probes = {ALONE: [sampler.one(prompt, max_tokens) for prompt in short]}
+    try:
+        probes[LONG] = _long_samples(sampler, prompter.long(long_prompt), findings)
+        # Long prompts among the short, so that prefill and decoding share batches.
+        requests = [(prompt, max_tokens) for prompt in short]
+        requests += [(sample.prompt, LONG_REPLY_TOKENS) for sample in probes[LONG][-3:]]
+        probes[CONCURRENT] = sampler.together(requests)
+        if parsers and prompter.has_template:
+            findings += check_parsers(client, prompter, question, max_tokens)
+    except Qwen35Error as failed:  # what the server has said so far may tell why
+        findings += failed.findings
+
+    samples = [sample for group in probes.values() for sample in group]
+    scorer = Scorer(checkpoint, prompter, samples, tolerance=tolerance, w4a4=Switches.from_environment().w4a4)
+    scored = [scorer.probe(name, group) for name, group in probes.items() if group]
+    reply = samples[0].answer.text or prompter.decode(*samples[0].tokens, special=False)
+    agreements = tuple(probe.agreement for probe in scored)
+    return SmokeReport(reply, (*judge(scored, scorer, long_prompt), *findings), agreements)

@@ -1,0 +1,91 @@
+"""The one public function, which chooses among the three tests."""
+
+import math
+import os
+from pathlib import Path
+
+import torch
+
+from ...backends.transformers import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
+from ...checkpoint import Checkpoint, open_checkpoint
+from ...findings import Qwen35Error, refusal, stop_on_errors
+from ...planning.target import Switches
+from . import DEFAULT_LONG_PROMPT, DEFAULT_TIMEOUT, LONGEST_TIMEOUT
+from .client import Client
+from .export import prove_export
+from .reply import prove_reply
+from .report import SmokeReport
+from .server import prove_server
+
+
+def _require(holds: bool, message: str, fix: str) -> None:
+    if not holds:
+        raise refusal("option-invalid", message, fix)
+
+
+def _open_for_scoring(path: str | os.PathLike[str]) -> Checkpoint:
+    """Only a tensor that the reference would leave out stops it. The rest is for the numbers to show."""
+    checkpoint = open_checkpoint(path)
+    stop_on_errors(checkpoint.findings, force=Switches.from_environment().force)
+    return checkpoint
+
+
+def smoke(
+    path: str | os.PathLike[str],
+    prompt: str = DEFAULT_PROMPT,
+    *,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    dtype: torch.dtype | str = "auto",
+    url: str | None = None,
+    against: str | os.PathLike[str] | None = None,
+    model: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    long_prompt: int = DEFAULT_LONG_PROMPT,
+    parsers: bool = True,
+    tolerance: float = 1.0,
+    text: str | os.PathLike[str] | None = None,
+) -> SmokeReport:
+    """Generate a greedy chat reply in `dtype`, on a GPU if there is one. Or, on the CPU:
+
+    - with `url`, test the OpenAI-compatible server there against the checkpoint. `model` is its name for
+      the model, `timeout` the seconds that one request may take, and `long_prompt` the longest prompt in
+      tokens. `parsers=False` leaves out the chat endpoint.
+    - with `against`, test the checkpoint against the unquantized model that it was exported from. `text`
+      is a file to score in place of the built-in text.
+
+    `tolerance` multiplies the limits of both. Whatever is refused or can't be reached gives a report too,
+    with the causes as its findings.
+    """
+    try:
+        _require(max_tokens >= 1, f"max_tokens is {max_tokens}", "pass 1 or more")
+        _require(long_prompt >= 0, f"long_prompt is {long_prompt}", "pass 0 or more")
+        _require(0 < timeout <= LONGEST_TIMEOUT, f"timeout is {timeout}", "pass seconds, up to a day's")
+        _require(0 < tolerance < math.inf, f"tolerance is {tolerance}", "pass a positive number")
+        _require(url is None or against is None, "url and against are two tests", "pass one at a time")
+        _require(against != "", "against is empty", "pass the base model's folder or Hub id")
+        _require(text is None or against is not None, "text is scored only against a base", "pass against")
+        if url is None and against is None:
+            return prove_reply(open_checkpoint(path).folder, prompt, max_tokens, dtype)
+        checkpoint = _open_for_scoring(path)
+        with torch.inference_mode():
+            if against is not None:
+                return prove_export(
+                    checkpoint,
+                    _open_for_scoring(against),
+                    prompt,
+                    None if text is None else Path(text),
+                    tolerance,
+                )
+            longest = max(min(long_prompt, checkpoint.config.max_position_embeddings - 32), 0)
+            client = Client(url or "", model, timeout)
+            return prove_server(
+                checkpoint,
+                client,
+                prompt,
+                max_tokens=max_tokens,
+                long_prompt=longest,
+                parsers=parsers,
+                tolerance=tolerance,
+            )
+    except Qwen35Error as refused:
+        return SmokeReport("", refused.findings)

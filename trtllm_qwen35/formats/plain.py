@@ -1,0 +1,36 @@
+"""Unquantized weights."""
+
+from .linear import MODELOPT_ROLES, Format, Leaves, Linear, Table, in_modelopt_names
+from .stored import FLOATS, Stored
+
+
+class Plain(Format):
+    name = "unquantized"
+    bits = 16
+    labels = ()
+    weights = tuple(("weight", dtype) for dtype in FLOATS)
+    roles = MODELOPT_ROLES
+
+    def recognise(self, name: str, rows: int, columns: int, leaves: Leaves) -> Linear | None:
+        if (
+            leaves["weight"].shape != (rows, columns)
+            or "weight_scale" in leaves
+            or "weight_scale_2" in leaves
+        ):
+            return None
+        return in_modelopt_names(self, name, rows, columns, leaves)
+
+    def required_roles(self, rows: int, leaves: Leaves) -> tuple[str, ...]:
+        return ()
+
+    def label(self, linear: Linear, declared: str) -> str:
+        return ""
+
+
+FORMAT = Plain()
+
+
+def as_linear(name: str, matrix: Stored) -> Linear:
+    """For the embedding."""
+    rows, columns = matrix.shape
+    return matrix.linear if isinstance(matrix, Table) else Linear(name, rows, columns, FORMAT, matrix)

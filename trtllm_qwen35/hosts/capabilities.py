@@ -1,0 +1,206 @@
+"""What a TensorRT-LLM can do: by its release number, or by probing the installed source."""
+
+import contextlib
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..findings import Qwen35Error
+from .releases import Release, Since
+from .source import has_autodeploy, has_file, host_folder, host_source, host_version, is_native
+
+ASSUMED_RELEASE = Release.parse("1.2.1")
+LAST_CLASSIC_RELEASE = Release.parse("1.3.0rc8")
+
+
+@dataclass(frozen=True)
+class HostCapabilities:
+    """A capability is None where neither the release table nor an installed host's files decide it."""
+
+    release: Release | None
+    """None where no host is installed or named. The capabilities are then `ASSUMED_RELEASE`'s."""
+    qwen3_next: bool
+    """Has the layers that our Qwen3.5 runs on."""
+    native: bool
+    """Has its own Qwen3.5."""
+    safe_graph_padding: bool
+    """The padding rows of a CUDA graph leave other requests' recurrent state alone."""
+    drafts_with_any_heads: bool
+    """Its attention verifies drafts however many query heads share a KV head."""
+    quoted_sizes: bool
+    """It converts `max_batch_size: "4"` and the like to numbers."""
+    chunked_prefill_flag: bool
+    tool_parsers: bool
+    qwen3_parser: bool
+    qwen3_5_parser: bool
+    nano_v3_parser: bool
+    flags_win: bool
+    """Command-line flags override the options file."""
+    transformers_5: bool
+    autodeploy: bool
+    autodeploy_chunked_prefill: bool
+    autodeploy_delta_rule: bool
+    """AutoDeploy has a gated-delta op, which chooses the type of the recurrent state."""
+    autodeploy_float32_state: bool
+    """That op keeps float32. Before, it kept the model's type."""
+    autodeploy_moe: bool
+    """AutoDeploy has a working Qwen3.5 MoE model of its own."""
+    mtp: bool
+    vision: bool
+    state_snapshots: bool
+    """Prefixes can be reused, from snapshots of the recurrent state."""
+    snapshot_policy: bool | None
+    """There are no snapshots without `mamba_state_config`."""
+    chunked_state: bool | None
+    """Its own Qwen3.5 carries the recurrent state from one chunk of a prompt to the next."""
+    plain_rope: bool | None
+    """It takes `rope_type: default` from a config without mRoPE."""
+    dflash: bool | None
+    eagle3: bool | None
+    """Its EAGLE3 worker restores the recurrent state after a rejected draft."""
+    eagle3_without_attention_dp: bool | None
+    state_replay: bool | None
+    """It undoes a draft by replaying the accepted tokens, and so keeps no state for each drafted one."""
+    marlin_on_hopper: bool | None
+    marlin_on_ada: bool | None
+    marlin_for_moe: bool | None
+    """It chooses Marlin itself for a MoE model in NVFP4."""
+    weight_only_nvfp4: bool | None
+    """It has kernels for NVFP4 with 16-bit activations."""
+    nvfp4_head_on_sm120: bool | None
+
+    @property
+    def mtp_length_key(self) -> str:
+        """In `speculative_config`: how many tokens MTP drafts in a step."""
+        return "max_draft_len" if self.native else "num_nextn_predict_layers"
+
+    def __str__(self) -> str:
+        return f"TensorRT-LLM {self.release}" if self.release else "TensorRT-LLM"
+
+
+SINCE = {
+    "qwen3_next": Since.of("1.2.0rc1", "_torch/models/modeling_qwen3_next.py at 1.2.0rc1"),
+    "autodeploy": Since.of("0.0", "_torch/auto_deploy/llm.py at 1.2.0rc1"),
+    # 1.2.0rc1 lacks these, and 1.3.0rc3, which is older than 1.2.0, has them.
+    "safe_graph_padding": Since.of("1.2.0", "_torch/pyexecutor/mamba_cache_manager.py at 1.3.0rc3"),
+    "drafts_with_any_heads": Since.of(
+        "1.2.0", "cpp/tensorrt_llm/kernels/decoderMaskedMultiheadAttention at 1.3.0rc3"
+    ),
+    "chunked_prefill_flag": Since.of("1.2.0", "commands/serve.py at 1.3.0rc3"),
+    "quoted_sizes": Since.of("1.2.0", "commands/serve.py at 1.3.0rc3"),
+    "tool_parsers": Since.of("1.2.0", "commands/serve.py at 1.3.0rc3"),
+    "qwen3_parser": Since.of("1.2.0", "llmapi/reasoning_parser.py at 1.3.0rc3"),
+    "nano_v3_parser": Since.of("1.2.0", "llmapi/reasoning_parser.py at 1.3.0rc3"),
+    "autodeploy_chunked_prefill": Since.of("1.2.0", "_torch/auto_deploy/shim/ad_executor.py at 1.3.0rc3"),
+    "autodeploy_delta_rule": Since.of("1.3.0rc6", "PR 11394"),
+    "native": Since.of("1.3.0rc9", "PR 12242"),
+    "autodeploy_float32_state": Since.of("1.3.0rc9", "PR 11581"),
+    "autodeploy_moe": Since.of("1.3.0rc9", "PR 11394, PR 12114"),
+    "state_snapshots": Since.of("1.3.0rc14", "PR 12185"),
+    # The fault outlived the first of these, and the second resumes prompts from a stored state.
+    "chunked_state": Since.of("1.3.0rc14", "PR 12791, PR 12185", earliest="1.3.0rc11"),
+    "transformers_5": Since.of("1.3.0rc15", "PR 12829, PR 13994"),
+    "mtp": Since.of("1.3.0rc16", "PR 12646"),
+    "dflash": Since.of("1.3.0rc16", "PR 13782, PR 15132", earliest="1.3.0rc15"),
+    "qwen3_5_parser": Since.of("1.3.0rc18", "PR 14659"),
+    "flags_win": Since.of("1.3.0rc18", "PR 14812"),
+    "eagle3": Since.of("1.3.0rc19", "PR 12353", earliest="1.3.0rc18"),
+    "vision": Since.of("1.3.0rc21", "PR 14599, PR 15249"),
+    "marlin_on_hopper": Since.of("1.3.0rc21", "PR 13476", earliest="1.3.0rc20"),
+    "snapshot_policy": Since.of("1.3.0rc24", "PR 16598", earliest="1.3.0rc23"),
+    "plain_rope": Since.of(
+        "1.3.0rc25", "_torch/models/modeling_qwen3_5.py before PR 17293", earliest="1.3.0rc9"
+    ),
+    "state_replay": Since.of("1.3.0rc25", "PR 16464, PR 16768", earliest="1.3.0rc24"),
+    "marlin_on_ada": Since.of("1.3.0rc25", "PR 16749", earliest="1.3.0rc24"),
+    "marlin_for_moe": Since.of("1.3.0rc25", "PR 17293", earliest="1.3.0rc24"),
+    "weight_only_nvfp4": Since.of("1.3.0rc25", "PR 16511", earliest="1.3.0rc24"),
+    "nvfp4_head_on_sm120": Since.of("1.3.0rc26", "PR 17976", earliest="1.3.0rc25"),
+    "eagle3_without_attention_dp": Since.of("1.3.0rc29", "issue 18449, PR 19018", earliest="1.3.0rc27"),
+}
+AUTODEPLOY_REMOVED = Since.of("1.3.0rc29", "PR 19028")
+
+# The files that would show a capability, and the pattern that does.
+_SIGNS = {
+    "safe_graph_padding": (
+        "_torch/pyexecutor/mamba_cache_manager.py",
+        r"def reorder_state_indices_when_padding_requests\b",
+    ),
+    "chunked_prefill_flag": ("commands/serve.py", r"--enable_chunked_prefill\b"),
+    "tool_parsers": ("commands/serve.py", r"--tool_parser\b"),
+    "qwen3_parser": ("llmapi/reasoning_parser.py", r'"qwen3"'),
+    "nano_v3_parser": ("llmapi/reasoning_parser.py", r'"nano-v3"'),
+    "qwen3_5_parser": ("llmapi/reasoning_parser.py", r'"qwen3_5"'),
+    "autodeploy_chunked_prefill": ("_torch/auto_deploy/shim/ad_executor.py", r"\bContextChunkingPolicy\b"),
+    "autodeploy_delta_rule": ("_torch/auto_deploy/custom_ops/**/*.py", r"::torch_gated_delta_rule\b"),
+    "autodeploy_float32_state": (
+        "_torch/auto_deploy/custom_ops/**/*.py",
+        r"def torch_gated_delta_rule\([^)]*\bA_log\b",
+    ),
+}
+_MODEL, _ARGUMENTS = "_torch/models/modeling_qwen3_5.py", "llmapi/llm_args.py"
+_MIXERS = ("_torch/modules/mamba/gdn_mixer.py", "_torch/models/modeling_qwen3_next.py")
+_NATIVE_SIGNS = {
+    "chunked_state": (_MIXERS, r"~has_initial_states"),
+    "plain_rope": ((_MODEL, "_torch/pyexecutor/config_utils.py"), r'rope_type == "default"'),
+    "state_snapshots": ((_ARGUMENTS,), r"\bmamba_state_(cache_interval|config)\b"),
+    "snapshot_policy": ((_ARGUMENTS,), r"\bmamba_state_config\b"),
+    "dflash": (("_torch/speculative/dflash.py",), r"\bupdate_mamba_states\b"),
+    "marlin_on_hopper": (("_torch/modules/linear.py",), r"\bMarlinNVFP4LinearMethod\b"),
+    "marlin_on_ada": (("_torch/utils.py",), r"\bis_nvfp4_marlin_supported_sm\b"),
+    "marlin_for_moe": ((_MODEL,), r"\b_get_qwen35_moe_model_defaults\b"),
+    "nvfp4_head_on_sm120": ((_MODEL,), r"get_sm_version\(\) in \(100, 103, 120\b"),
+}
+# Every prompt's state is cleared, whether or not this is its first chunk.
+_CLEARS_EVERY_CHUNK = r"ssm_states\[state_indices_p\] = (0\b|torch\.zeros)"
+
+
+def capabilities_of(release: Release) -> HostCapabilities:
+    has: dict[str, Any] = {capability: since.holds(release) for capability, since in SINCE.items()}
+    if AUTODEPLOY_REMOVED.holds(release):
+        has["autodeploy"] = has["autodeploy_moe"] = False
+    return HostCapabilities(release, **has)
+
+
+UNKNOWN_HOST = replace(capabilities_of(ASSUMED_RELEASE), release=None)
+
+
+def _installed_release(native: bool) -> Release:
+    """A development build's number may contradict its files. It then counts as the nearest that doesn't."""
+    name = host_version() or "of an unknown version"
+    with contextlib.suppress(Qwen35Error):
+        release = Release.parse(name)
+        if SINCE["native"].holds(release) == native:
+            return release
+    return replace(SINCE["native"].earliest if native else LAST_CLASSIC_RELEASE, name=name)
+
+
+def _native_signs(table: HostCapabilities) -> dict[str, bool]:
+    """Late hosts move their code, so a missing sign decides only what the table leaves open."""
+    found = {}
+    for capability, (files, pattern) in _NATIVE_SIGNS.items():
+        source = "".join(map(host_source, files))
+        if re.search(pattern, source):
+            found[capability] = True
+        elif source and getattr(table, capability) is None:
+            found[capability] = False
+    if re.search(_CLEARS_EVERY_CHUNK, "".join(map(host_source, _MIXERS))):
+        found["chunked_state"] = False
+    return found
+
+
+def probe_host() -> HostCapabilities:
+    """Reads the installed host's source, without importing it. The table gives what no file shows."""
+    if host_folder() is None:
+        return UNKNOWN_HOST
+    native = is_native()
+    table = capabilities_of(_installed_release(native))
+    found: dict[str, Any] = {"autodeploy": has_autodeploy()}
+    if native:
+        found["autodeploy_moe"] = has_file("_torch/auto_deploy/models/custom/modeling_qwen3_5_moe.py")
+        found |= _native_signs(table)
+    else:  # the signs were read in classic hosts, and later ones have moved some
+        for capability, (files, pattern) in _SIGNS.items():
+            if source := host_source(files):
+                found[capability] = re.search(pattern, source) is not None
+    return replace(table, **found)

@@ -1,0 +1,1 @@
+"""The host's options: its YAML file, its keys, and their values."""

@@ -1,0 +1,31 @@
+"""The arguments of a running `LLM`, read as an options file is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .values import Key
+
+
+@dataclass(frozen=True)
+class Arguments:
+    values: Any
+    """Nested mappings, or the host's pydantic models."""
+    overrides: dict[Key, Any] = field(default_factory=dict)
+
+    def get(self, *key: str) -> Any:
+        """None for a field that is at the host's default because nobody set it."""
+        if key in self.overrides:
+            return self.overrides[key]
+        owner, value = None, self.values
+        for part in key:
+            owner, value = (
+                value,
+                value.get(part) if isinstance(value, Mapping) else getattr(value, part, None),
+            )
+        fields = getattr(type(owner), "model_fields", {})
+        unset = key[-1] in fields and key[-1] not in owner.model_fields_set  # type: ignore[union-attr]
+        return None if unset and key[-1] != "decoding_type" else value
+
+    def place(self, *key: str) -> str:
+        return ""

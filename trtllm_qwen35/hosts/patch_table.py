@@ -1,0 +1,90 @@
+"""Everything of a classic host that we wrap or rely on. `check` prints this table.
+
+Symbols are `module:attribute`, relative to the host. Each wrapper passes other models straight through.
+"""
+
+from typing import NamedTuple
+
+
+class Patch(NamedTuple):
+    symbol: str
+    wrapper: str = ""
+    """`module:function` under `backends`. Empty for one that is wrapped later, once it is in use."""
+
+
+class BackendPatches(NamedTuple):
+    patches: tuple[Patch, ...]
+    overridden: tuple[str, ...]
+    """What our subclasses override or call."""
+
+    @property
+    def required(self) -> list[str]:
+        """Were one of these renamed, our change would be skipped without an error."""
+        return [*self.overridden, *(patch.symbol for patch in self.patches if patch.wrapper)]
+
+
+_QWEN3_NEXT = "_torch.models.modeling_qwen3_next"
+_EXECUTOR = "_torch.pyexecutor"
+PYTORCH = BackendPatches(
+    patches=(
+        Patch("_torch.model_config:ModelConfig.from_pretrained", "pytorch.config:read_model_config"),
+        Patch(
+            "_torch.models.checkpoints.hf.weight_loader:HfWeightLoader.load_weights",
+            "pytorch.loading:defer_reading",
+        ),
+        Patch(
+            f"{_EXECUTOR}._util:KvCacheCreator._create_kv_cache_manager",
+            "pytorch.state:create_cache",
+        ),
+        Patch(f"{_EXECUTOR}.model_engine:PyTorchModelEngine._prepare_tp_inputs"),
+        Patch(
+            f"{_EXECUTOR}.model_loader:ModelLoader._load_and_validate_config", "pytorch.config:verify_config"
+        ),
+        Patch("llmapi.llm:BaseLLM.__init__", "serving.server:adopt"),
+        Patch("llmapi.llm:BaseLLM.generate_async", "serving.server:submit"),
+        Patch(
+            "llmapi.llm_utils:ModelLoader._update_from_hf_quant_config", "pytorch.front_end:read_quantization"
+        ),
+        Patch("llmapi.llm:BaseLLM._build_model", "pytorch.front_end:check_and_configure"),
+        Patch("llmapi.llm:BaseLLM._prepare_sampling_params", "llm_api:adjust_sampling"),
+        Patch("llmapi.tokenizer:TransformersTokenizer.from_pretrained", "llm_api:read_tokenizer"),
+        Patch("serve.openai_server:OpenAIServer.__init__"),
+        Patch("serve.openai_server:parse_chat_messages_coroutines"),
+        Patch("serve.postprocess_handlers:ChatPostprocArgs.from_request"),
+    ),
+    overridden=(
+        f"{_QWEN3_NEXT}:Qwen3NextForCausalLM",
+        f"{_QWEN3_NEXT}:Qwen3NextSparseMoeBlock",
+        f"{_QWEN3_NEXT}:Qwen3NextAttention.create_weights",
+        f"{_QWEN3_NEXT}:Qwen3NextGatedDeltaNet.forward_extend",
+        f"{_QWEN3_NEXT}:Qwen3NextGatedDeltaNet.fix_query_key_value_ordering",
+        f"{_QWEN3_NEXT}:create_moe",
+        f"{_EXECUTOR}.mamba_cache_manager:MambaCacheManager.get_state_indices",
+        f"{_EXECUTOR}.mamba_cache_manager:MambaCacheManager.get_ssm_states",
+    ),
+)
+
+_AUTODEPLOY = "_torch.auto_deploy"
+AUTODEPLOY = BackendPatches(
+    patches=(
+        Patch(f"{_AUTODEPLOY}.llm:LLM.__init__", "autodeploy.front_end:check_and_configure"),
+        Patch(f"{_AUTODEPLOY}.llm:LLM._check_arguments", "autodeploy.front_end:refuse_long_prompt"),
+        Patch(f"{_AUTODEPLOY}.llm:LLM._prepare_sampling_params", "llm_api:adjust_sampling"),
+        Patch(f"{_AUTODEPLOY}.llm:DemoLLM.__init__", "autodeploy.front_end:check_and_configure"),
+        Patch(
+            f"{_AUTODEPLOY}.shim.ad_executor:ADEngine._prepare_inputs",
+            "autodeploy.one_token_prompts:prepare_inputs",
+        ),
+        Patch(
+            f"{_AUTODEPLOY}.transform.optimizer:InferenceOptimizer._clean_config",
+            "autodeploy.transforms:add_steps",
+        ),
+    ),
+    overridden=(
+        f"{_AUTODEPLOY}.models.hf:AutoModelForCausalLMFactory._load_quantization_config",
+        f"{_AUTODEPLOY}.models.hf:AutoModelForCausalLMFactory.load_or_random_init",
+        f"{_AUTODEPLOY}.transform.library.kvcache:InsertCachedAttention.attn_descriptor",
+    ),
+)
+
+PATCHED = tuple(patch.symbol.replace(":", ".") for patch in (*PYTORCH.patches, *AUTODEPLOY.patches))

@@ -1,0 +1,1 @@
+"""Modules that keep quantized weights packed, for every backend."""

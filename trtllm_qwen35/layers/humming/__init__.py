@@ -1,0 +1,6 @@
+"""Weight-only products on Humming's kernels: the weights stay as small as they are stored."""
+
+from .modules import HummingExperts, HummingLinear
+from .verification import verified
+
+__all__ = ["HummingExperts", "HummingLinear", "verified"]

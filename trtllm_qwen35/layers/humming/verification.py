@@ -1,0 +1,141 @@
+"""Compiles Humming's kernels before a model is built, and compares each with our exact decoder."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from tqdm import tqdm
+
+from ...checkpoint.files import first_line
+from ...checkpoint.names import pattern_of
+from ...checks import check_plan
+from ...findings import Finding, Qwen35Error, Severity, first_few, log, stop_on_errors, warning
+from ...planning.kernel import Provider
+from ...planning.kernels.humming import SWITCH_OFF, Product, products
+from ...planning.plan import Plan, make_plan, with_scales
+from ...planning.units import Kind, Unit
+from ...weights.packed import ExpertShare, decoded_expert, decoded_linear
+from ...weights.reader import Reader
+from .gemm import gemm_for
+from .modules import HummingExperts, HummingLinear
+
+# Honest rounding in BF16 is about a quarter of the first limit, and a tenth of the second.
+OVERALL_LIMIT = 0.02
+"""The error's norm over the outputs' norm."""
+SINGLE_LIMIT = 0.125
+"""Any one error, over its output's size plus the usual size in its row or column."""
+_TOKENS = 300  # more than a tile of any kernel, and no multiple of one
+_SAMPLED_EXPERTS = 4
+_REFERENCE_ROWS = 1 << 13
+
+
+class _Trial(NamedTuple):
+    run: Callable[[int], Tensor]
+    """Given a batch size, the first outputs from that size's kernel."""
+    expected: Tensor
+
+
+def disagreement(outputs: Tensor, expected: Tensor) -> str:
+    """Empty if `outputs` are the first rows of `expected`, but for rounding."""
+    squares = expected.square()
+    usual = torch.maximum(squares.mean(0), squares[: len(outputs)].mean(1, keepdim=True)).sqrt()
+    expected = expected[: len(outputs)]
+    errors = (outputs.float() - expected).abs()
+    if not errors.isfinite().all():
+        return "gives values that are not finite"
+    if errors.norm() > OVERALL_LIMIT * expected.norm():
+        return f"differs from the exact decoder by {errors.norm() / expected.norm():.0%}"
+    if wrong := int((errors > SINGLE_LIMIT * (expected.abs() + usual)).sum()):
+        return f"differs from the exact decoder in {wrong} of {errors.numel()} outputs"
+    return ""
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+def _linear_trial(plan: Plan, unit: Unit, reader: Reader, device: torch.device) -> _Trial:
+    unit = with_scales(unit, reader.scalar)  # its own scales, without what the plan moved in from others
+    layer = HummingLinear(unit)
+    layer.load(layer, plan, unit, reader, device)
+    x = _random(_TOKENS, layer.product.columns).to(device, getattr(torch, plan.dtype))
+    runs = decoded_linear(plan, unit, reader, 0, torch.bfloat16).split(_REFERENCE_ROWS)
+    expected = torch.cat([x.float() @ run.to(device).float().T for run in runs], dim=1)
+    return _Trial(lambda batch: layer(x[:batch], batch), expected)
+
+
+def _experts_trial(plan: Plan, unit: Unit, reader: Reader, device: torch.device) -> _Trial:
+    """Each token goes to one of a few experts, the rank's first and last among them."""
+    share = ExpertShare(tp_size=plan.target.options.expert_tp_size)
+    layer = HummingExperts(unit, share)
+    layer.load(layer, plan, unit, reader, device, share)
+    x = _random(_TOKENS, unit.shapes[0][1]).to(device, getattr(torch, plan.dtype))
+    sample = torch.linspace(0, unit.copies - 1, _SAMPLED_EXPERTS, device="cpu").long().tolist()
+    chosen = torch.tensor(sample, device=device).repeat(_TOKENS)[:_TOKENS, None]
+    expected = torch.empty_like(x, dtype=torch.float32)
+    for position, expert in enumerate(sample):
+        tokens = slice(position, None, len(sample))
+        gate_up, down = (weight.to(device) for weight in decoded_expert(unit, share, expert, reader))
+        gate, up = (x[tokens].float() @ gate_up.T).chunk(2, dim=1)
+        expected[tokens] = (functional.silu(gate) * up) @ down.T
+    weights = torch.ones(_TOKENS, 1, device=device)
+    return _Trial(lambda batch: layer(x[:batch], chosen[:batch], weights[:batch], batch), expected)
+
+
+@torch.no_grad()
+def fault_of(plan: Plan, unit: Unit, device: torch.device) -> str:
+    """What is wrong with the unit's kernels on this device; empty if nothing is."""
+    make_trial = _experts_trial if unit.kind is Kind.EXPERTS else _linear_trial
+    try:
+        gemms = [gemm_for(product, getattr(torch, plan.dtype), device) for product in products(unit)]
+        trial = make_trial(plan, unit, Reader(), device)
+        for batch in sorted({_TOKENS, *(batch for gemm in gemms for batch in gemm.batch_ranges())}):
+            if fault := disagreement(trial.run(batch), trial.expected):
+                return f"{fault} at a batch of {batch}"
+    except (Qwen35Error, torch.OutOfMemoryError):  # the checkpoint's or the GPU's, and no fallback helps
+        raise
+    except Exception as cause:  # from an import, a compiler or a launch, which share no base
+        return f"can't be compiled or run: {type(cause).__name__}: {first_line(cause)}"
+    return ""
+
+
+def _rejections(plan: Plan, device_of: Callable[[str], torch.device]) -> Iterator[tuple[list[Unit], Finding]]:
+    alike: dict[tuple[tuple[Product, ...], torch.device], list[Unit]] = defaultdict(list)
+    for unit in plan.units_of(Provider.HUMMING):
+        alike[products(unit), device_of(unit.name)].append(unit)
+    progress = tqdm(alike.items(), desc="Compiling and checking Humming's kernels", unit="shape")
+    for (shapes, device), units in progress:
+        if fault := fault_of(plan, units[0], device):
+            modules = first_few(list(dict.fromkeys(pattern_of(unit.name) for unit in units)))
+            message = f"Humming's kernel for {shapes[0]} {fault}, so it is not used for {modules}"
+            fix = (
+                "check that humming-kernels is installed, and finds NVRTC or nvcc of torch's CUDA version; "
+                f"{SWITCH_OFF} skips it"
+            )
+            yield units, warning("kernel-rejected", message, fix)
+
+
+def verified(plan: Plan, device_of: Callable[[str], torch.device]) -> Plan:
+    """The plan without the kernels that fail. Raises `Qwen35Error` if what replaces them can't fit.
+
+    `device_of` gives a unit's device by its name. This comes before any CUDA graph is captured.
+    """
+    rejections = list(_rejections(plan, device_of)) if plan.units_of(Provider.HUMMING) else []
+    torch.cuda.empty_cache()  # or the trials' blocks would be split among the weights
+    if not rejections:
+        return plan
+    names = {unit.name for units, _ in rejections for unit in units}
+    fallback = make_plan(plan.checkpoint, replace(plan.target, rejected=plan.target.rejected | names))
+    causes, known = [finding for _, finding in rejections], check_plan(plan)
+    consequences = [finding for finding in check_plan(fallback) if finding not in known]
+    try:
+        stop_on_errors(consequences, force=plan.target.switches.force)
+    except Qwen35Error as refused:
+        errors = (replace(cause, severity=Severity.ERROR) for cause in causes)
+        raise Qwen35Error(*errors, *refused.findings) from None
+    log([*causes, *consequences])
+    return fallback

@@ -1,0 +1,24 @@
+"""The most tokens a second that a GPU's memory bandwidth allows. Real servers stay below it."""
+
+from ..checkpoint.layout import EMBEDDING
+from .memory import estimate_memory, text_model_bytes
+from .plan import Plan
+from .units import Kind
+
+
+def tokens_a_second(plan: Plan, sequences: int) -> float | None:
+    """A step reads its weights once, and each sequence's state. It counts no KV cache, no arithmetic and
+    no traffic between GPUs, takes experts to be chosen evenly, and takes every draft to be accepted.
+    """
+    gpu, options, config = plan.target.gpu, plan.target.options, plan.checkpoint.config
+    if gpu is None or gpu.bandwidth is None:
+        return None
+    sizes = {name: count for name, count in text_model_bytes(plan).items() if not name.startswith("mtp.")}
+    if not config.tie_word_embeddings:
+        del sizes[EMBEDDING]
+    tokens = sequences * (options.tp_size if options.attention_dp else 1)
+    experts = sum(sizes.get(unit.name, 0) for unit in plan.units if unit.kind is Kind.EXPERTS)
+    unused = (1 - config.num_experts_per_tok / config.num_experts) ** tokens if experts else 0
+    step_bytes = sum(sizes.values()) - unused * experts + sequences * estimate_memory(plan).state_per_sequence
+    stages_at_work = min(options.pp_size, sequences)
+    return tokens * (options.draft_tokens + 1) * stages_at_work * gpu.bandwidth / step_bytes

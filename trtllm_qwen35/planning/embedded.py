@@ -1,0 +1,22 @@
+"""Which of the embedded engine's GPUs has which layer."""
+
+from collections.abc import Iterable, Sequence
+
+WEIGHT_SHARE = 0.8
+"""Of a GPU's memory; the rest is for activations and caches. An estimate, not measured on a GPU."""
+
+
+def spread(fixed_bytes: int, layer_bytes: Sequence[int], free_bytes: Iterable[int]) -> list[int]:
+    """The device of each layer: as few as will do, each filled alike. The first also has `fixed_bytes`."""
+    total = fixed_bytes + sum(layer_bytes)
+    used: list[int] = []
+    for free in free_bytes:
+        if not used or WEIGHT_SHARE * sum(used) < total:
+            used.append(max(free, 1))
+    device, filled, devices = 0, fixed_bytes, []
+    for count in layer_bytes:
+        while device + 1 < len(used) and (filled + count / 2) / total > sum(used[: device + 1]) / sum(used):
+            device += 1
+        devices.append(device)
+        filled += count
+    return devices
