@@ -63,6 +63,7 @@ def together(*changes: Change) -> Change:
         request=tuple(field for change in kept for field in change.request),
         switches=tuple(switch for change in kept for switch in change.switches),
         converts=any(change.converts for change in kept),
+        drops_vision=any(change.drops_vision for change in kept),
     )
 
 

@@ -15,7 +15,7 @@ from ..findings import Finding, Qwen35Error
 from ..formats import PLAIN, Format, Linear, Stored, stored_bytes
 from . import layout, metadata
 from .config import TextConfig, parse_config, stop_token_ids, with_overrides
-from .files import Json, find_folder, no_collection, read_optional_json
+from .files import Json, find_folder, folder_stamp, no_collection, read_optional_json
 from .identify import read_qwen3_5_config
 from .inventory import Inventory, take_inventory, take_mtp_inventory
 from .metadata import Metadata
@@ -160,9 +160,7 @@ def _read_once(folder: Path, overrides: str, stamp: object) -> Checkpoint:
 
 def cached_checkpoint(folder: Path, overrides: Json | None = None) -> Checkpoint:
     """An engine asks for its checkpoint several times a start, and large headers take seconds."""
-    stats = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
-    stamp = tuple((name, stat.st_size, stat.st_ctime_ns) for name, stat in stats)
-    return _read_once(folder, json.dumps(overrides or {}, default=str), stamp)
+    return _read_once(folder, json.dumps(overrides or {}, default=str), folder_stamp(folder))
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:

@@ -86,6 +86,12 @@ def first_line(cause: BaseException) -> str:
     return (str(cause).strip() or type(cause).__name__).splitlines()[0]
 
 
+def folder_stamp(folder: Path) -> tuple[tuple[str, int, int, int], ...]:
+    """Changes when a file in the folder does."""
+    stats = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
+    return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
+
+
 def lfs_pointer(file: Path) -> Qwen35Error:
     message = f"{file.name} is a Git LFS pointer, not the file itself"
     return refusal("lfs-pointer", message, "run `git lfs pull` in the checkpoint's folder", file)

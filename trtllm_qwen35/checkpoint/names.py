@@ -5,6 +5,7 @@ or `mtp`.
 """
 
 import re
+from collections.abc import Iterable
 from enum import Enum
 
 # Wrappers nest in any order: Transformers 5.5 tripled `language_model`, and torch.compile and
@@ -35,6 +36,11 @@ def extra_kind(name: str) -> Extra | None:
 def pattern_of(name: str) -> str:
     """A module's name without layer and expert numbers, for summaries."""
     return re.sub(r"\.\d+(?=\.|$)", "", name).removeprefix("model.layers.")
+
+
+def patterns_of(names: Iterable[str]) -> list[str]:
+    """Each pattern once, in the order of the names."""
+    return list(dict.fromkeys(map(pattern_of, names)))
 
 
 def standard(name: str, *, nested: bool) -> str:

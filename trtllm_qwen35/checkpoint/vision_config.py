@@ -14,6 +14,7 @@ from .validation import DEFAULT_IF_EMPTY, Section, Validator
 _COPY = "copy it from the model that this one was made from"
 # As released. Exports often leave out the processors' files.
 _PIXELS = {"image": (65536, 16777216), "video": (4096, 25165824)}
+RELEASED_ROPE_SECTIONS = [11, 11, 10]
 _PROCESSOR_FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
 
 
@@ -85,7 +86,9 @@ class _Processor(BaseModel):
 
 
 class _MRope(BaseModel):
-    mrope_section: Annotated[list[Annotated[StrictInt, Field(ge=0)]], _THREE, DEFAULT_IF_EMPTY] = [11, 11, 10]
+    mrope_section: Annotated[list[Annotated[StrictInt, Field(ge=0)]], _THREE, DEFAULT_IF_EMPTY] = (
+        RELEASED_ROPE_SECTIONS
+    )
 
 
 def _validator(place: Path) -> Validator:

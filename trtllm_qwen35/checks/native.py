@@ -15,7 +15,7 @@ from ..checkpoint.config import LINEAR_ATTENTION, has_mrope, saved_rope, text_se
 from ..checkpoint.files import Json, read_optional_json
 from ..checkpoint.layout import EMBEDDING, LM_HEAD
 from ..checkpoint.metadata import FILE, MIXED
-from ..checkpoint.names import pattern_of, standard
+from ..checkpoint.names import pattern_of, patterns_of, standard
 from ..checkpoint.tokenizer_files import CONFIG, portable_config
 from ..findings import Finding, Qwen35Error, error, first_few, warning
 from ..formats import BY_LABEL, Quantizer, Table, fp8_block, fp8_channel
@@ -117,15 +117,15 @@ def _labelling(plan: Plan, release: Release) -> Iterator[str]:
 
 
 def _weights(checkpoint: Checkpoint, release: Release) -> Iterator[str]:
-    by_reason: dict[str, dict[str, None]] = defaultdict(dict)
+    by_reason: dict[str, list[str]] = defaultdict(list)
     for name, reason in best_labelling(checkpoint, release).as_declared.items():
-        by_reason[reason][pattern_of(name)] = None
-    return (f"{first_few(list(modules), 3)}: {reason}" for reason, modules in by_reason.items())
+        by_reason[reason].append(name)
+    return (f"{first_few(patterns_of(names), 3)}: {reason}" for reason, names in by_reason.items())
 
 
-def _tower_is_partial(plan: Plan, raw: Json) -> bool:
+def _tower_is_partial(plan: Plan) -> bool:
     tower = plan.checkpoint.vision
-    if tower is None or not plan.loads_vision or "vision_config" not in raw:
+    if tower is None or not plan.loads_vision or "vision_config" not in plan.checkpoint.raw_config:
         return False
     try:
         _ = tower.weights
@@ -134,8 +134,8 @@ def _tower_is_partial(plan: Plan, raw: Json) -> bool:
     return False
 
 
-def convert_command(plan: Plan) -> str:
-    flags = ["--text-only"] if _tower_is_partial(plan, plan.checkpoint.raw_config) else []
+def _convert_command(plan: Plan, *, text_only: bool) -> str:
+    flags = ["--text-only"] if text_only else []
     folder, release, gpu = plan.checkpoint.folder, plan.target.host.release, plan.target.gpu
     out = Path(f"qwen35-for-{release}")
     if out.resolve().is_relative_to(folder.resolve()):
@@ -145,8 +145,8 @@ def convert_command(plan: Plan) -> str:
 
 
 def converting(plan: Plan, purpose: str = "") -> Change:
-    partial = _tower_is_partial(plan, plan.checkpoint.raw_config)
-    return Change(purpose + convert_command(plan), converts=True, drops_vision=partial)
+    partial = _tower_is_partial(plan)
+    return Change(purpose + _convert_command(plan, text_only=partial), converts=True, drops_vision=partial)
 
 
 def architecture(plan: Plan) -> Iterator[Finding]:
@@ -174,7 +174,7 @@ def acceptance(plan: Plan) -> Iterator[Finding]:
         *_dialect(plan, raw, release, labels),
         *_labelling(plan, release),
     ]
-    if _tower_is_partial(plan, raw):
+    if _tower_is_partial(plan):
         causes.append("it needs the whole vision tower, and some of it is missing")
     certain = [cause for cause in causes if not isinstance(cause, Doubt)]
     if certain:

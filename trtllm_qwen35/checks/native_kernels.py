@@ -7,7 +7,7 @@ from ..changes import (
     together,
     use_release,
 )
-from ..checkpoint.names import pattern_of
+from ..checkpoint.names import patterns_of
 from ..findings import Finding, error, first_few, warning
 from ..formats import NVFP4
 from ..hosts.capabilities import SINCE
@@ -40,7 +40,7 @@ def nvfp4(plan: Plan) -> Iterator[Finding]:
 
 def four_bit_activations(plan: Plan) -> Iterator[Finding]:
     if units := promoted_units(plan):
-        modules = first_few(list(dict.fromkeys(pattern_of(unit.name) for unit in units)))
+        modules = first_few(patterns_of(unit.name for unit in units))
         message = (
             "on this GPU the host runs weight-only NVFP4 with 4-bit activations, "
             f"which costs some accuracy: {modules}"

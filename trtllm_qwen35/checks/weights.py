@@ -7,7 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 from ..checkpoint.downloads import unfinished_shards
 from ..checkpoint.identify import ADAPTER_CONFIG, merge_command
-from ..checkpoint.names import Extra, pattern_of
+from ..checkpoint.names import Extra, patterns_of
 from ..checkpoint.shards import read_scalar
 from ..findings import Finding, error, first_few, note, size, warning
 from ..formats import INT8, PLAIN, stored_bytes
@@ -82,7 +82,7 @@ def awq(plan: Plan) -> Iterator[Finding]:
 
 
 def _modules(units: list[Unit]) -> str:
-    return first_few(list(dict.fromkeys(pattern_of(unit.name) for unit in units)), 6)
+    return first_few(patterns_of(unit.name for unit in units), 6)
 
 
 def dequantized(plan: Plan) -> Iterator[Finding]:

@@ -7,6 +7,8 @@ from .stored import FLOATS, Stored
 
 RAW_ZEROS = "qzeros_v2"
 """Our name for a `qzeros` that holds the zero points themselves. GPTQ's own holds each less one."""
+AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+"""Where in one of AutoAWQ's words each of eight outputs is."""
 _COMPRESSED_ROLES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
 _TRANSPOSED_ROLES = ("qweight", "scales", "qzeros", RAW_ZEROS, "g_idx")
 

@@ -4,10 +4,8 @@ import numpy as np
 
 from ...checkpoint.arrays import Arrays
 from ...formats import Linear, Quantizer
-from ...formats.integers import zero_point_offset
+from ...formats.integers import AWQ_ORDER, zero_point_offset
 from .blocks import one_code_a_byte
-
-_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight outputs is
 
 
 def _nibbles(words: np.ndarray) -> np.ndarray:
@@ -15,7 +13,7 @@ def _nibbles(words: np.ndarray) -> np.ndarray:
 
 
 def _awq(words: np.ndarray) -> np.ndarray:
-    return _nibbles(words).T.reshape(-1, 8, len(words))[:, _AWQ_ORDER].reshape(-1, len(words))
+    return _nibbles(words).T.reshape(-1, 8, len(words))[:, AWQ_ORDER].reshape(-1, len(words))
 
 
 def int4_codes(linear: Linear, weight: np.ndarray, rows: slice) -> np.ndarray:

@@ -10,6 +10,7 @@ from ...checkpoint.arrays import Arrays
 from ...checkpoint.config import TextConfig
 from ...checkpoint.files import read_optional_json
 from ...checkpoint.layout import EMBEDDING, LM_HEAD, MLP_PARTS
+from ...checkpoint.vision_config import RELEASED_ROPE_SECTIONS
 from ...formats import Stored
 from ...formats.plain import as_linear
 from ...planning.kernels.llama_cpp import GgufType, gguf_type
@@ -47,7 +48,6 @@ _NAMES = {
     "mlp.experts.up_proj": "ffn_up_exps",
     "mlp.experts.down_proj": "ffn_down_exps",
 }
-_RELEASED_SECTIONS = [11, 11, 10]
 
 
 def architecture(config: TextConfig) -> str:
@@ -127,7 +127,7 @@ def _add_rope(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_rope_dimension_count(rotated)
     # For text, every section turns with the same position.
-    sections = checkpoint.vision.config.rope_sections if checkpoint.vision else _RELEASED_SECTIONS
+    sections = checkpoint.vision.config.rope_sections if checkpoint.vision else RELEASED_ROPE_SECTIONS
     writer.add_rope_dimension_sections([*sections, 0])
     if yarn := dict(config.yarn):
         writer.add_rope_scaling_type(RopeScalingType.YARN)

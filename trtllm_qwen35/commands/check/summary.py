@@ -8,7 +8,7 @@ from typing import Any
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.config import FULL_ATTENTION
-from ...checkpoint.names import pattern_of
+from ...checkpoint.names import patterns_of
 from ...findings import first_few, size
 from ...hosts.options.values import Backend
 from ...planning.llama_cpp import plan_slots
@@ -53,10 +53,10 @@ def describe_target(plan: Plan) -> str:
 
 def _kernels(plan: Plan) -> dict[str, list[str]]:
     """Each kernel, with the kinds of layer that get it."""
-    layers: dict[str, dict[str, None]] = defaultdict(dict)
+    layers: dict[str, list[str]] = defaultdict(list)
     for unit in plan.units:
-        layers[unit.kernel.describe(unit)][pattern_of(unit.name)] = None
-    return {kernel: list(layers[kernel]) for kernel in sorted(layers, key=str.lower)}
+        layers[unit.kernel.describe(unit)].append(unit.name)
+    return {kernel: patterns_of(layers[kernel]) for kernel in sorted(layers, key=str.lower)}
 
 
 def _kernel_lines(kernels: dict[str, list[str]]) -> str:
@@ -67,7 +67,7 @@ def _kernel_lines(kernels: dict[str, list[str]]) -> str:
 def summarize(plan: Plan) -> tuple[tuple[tuple[str, str], ...], dict[str, Any]]:
     checkpoint, options, needs = plan.checkpoint, plan.target.options, estimate_memory(plan)
     stored, batch = checkpoint.bytes_by_format(), batch_size(plan, needs)
-    dequantized = list(dict.fromkeys(pattern_of(unit.name) for unit in plan.units if unit.dequantized))
+    dequantized = patterns_of(unit.name for unit in plan.units if unit.dequantized)
     tokens, largest = needs.longest_context(batch, options.memory_fraction), needs.largest_batch()
     longest = tokens and min(tokens, checkpoint.config.longest_context)
     kernels = _kernels(plan)

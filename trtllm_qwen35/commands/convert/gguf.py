@@ -15,7 +15,7 @@ from ...backends.llama_cpp.writing import Writer, padded, write_gguf
 from ...checkpoint import Checkpoint
 from ...checkpoint.arrays import Arrays, require_valid_scales
 from ...checkpoint.files import no_collection
-from ...checkpoint.names import pattern_of
+from ...checkpoint.names import patterns_of
 from ...checks import llama_cpp, weights
 from ...findings import Finding, first_few, note, size, stop_on_errors, warning
 from ...formats import Format
@@ -36,7 +36,7 @@ def _what_was_rounded(tensors: list[Tensor]) -> Iterator[Finding]:
                 (tensor.source.name, error)
             )
     for (stored, kind, keeps_codes), found in groups.items():
-        modules = first_few(list(dict.fromkeys(pattern_of(name) for name, _ in found)), 6)
+        modules = first_few(patterns_of(name for name, _ in found), 6)
         rounded = "scales" if keeps_codes else "values"
         message = (
             f"{stored.name} is written as {kind.name}, with its {rounded} rounded: "

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ...checkpoint import Checkpoint
 from ...checkpoint.layout import EMBEDDING
 from ...checkpoint.metadata import MIXED
-from ...checkpoint.names import Extra, pattern_of
+from ...checkpoint.names import Extra, patterns_of
 from ...checkpoint.parts import MtpHead
 from ...findings import Finding, first_few, note, refusal, size
 from ...formats import FLOATS, NVFP4, PLAIN, Linear, Quantizer, Stored, Table, fp8_block
@@ -156,13 +156,12 @@ def select(checkpoint: Checkpoint, request: ConvertRequest) -> Selection:
 def changes(selection: Selection) -> Iterator[Finding]:
     """Each way in which the output holds less, or other values, than the source."""
     checkpoint = selection.checkpoint
-    by_reason: dict[str, dict[str, None]] = defaultdict(dict)
+    by_reason: dict[str, list[str]] = defaultdict(list)
     for name, reason in selection.decoded.items():
-        by_reason[reason][pattern_of(name)] = None
-    for reason, modules in by_reason.items():
-        yield note(
-            "dequantized", f"dequantized to {selection.dtype}: {first_few(list(modules), 6)}; {reason}"
-        )
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        modules = first_few(patterns_of(names), 6)
+        yield note("dequantized", f"dequantized to {selection.dtype}: {modules}; {reason}")
     if isinstance(checkpoint.tensors.plain[EMBEDDING], Table):
         yield note(
             "dequantized", f"dequantized to {selection.dtype}: the embedding; no engine runs it packed"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ... import __version__
 from ...checkpoint import Checkpoint
+from ...checkpoint.files import folder_stamp
 from ...findings import Severity, log, logger, printable
 
 _FILE = "model.gguf"
@@ -26,10 +27,8 @@ def cache_folder() -> Path:
 def cached_gguf(checkpoint: Checkpoint, *, vision: bool) -> Path:
     """Converts on the first call, and again when a file of the checkpoint has changed."""
     folder = checkpoint.folder.resolve()
-    stats = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
-    stamp = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
     home = cache_folder() / f"{folder.name[:64]}-{_digest(folder)}"
-    file = home / _digest((__version__, _LAYOUT, stamp, checkpoint.raw_config, vision)) / _FILE
+    file = home / _digest((__version__, _LAYOUT, folder_stamp(folder), checkpoint.raw_config, vision)) / _FILE
     if file.is_file() and (not vision or any(file.parent.glob("mmproj-*"))):
         return file
     from ..convert.gguf import convert_to_gguf

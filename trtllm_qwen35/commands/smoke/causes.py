@@ -175,15 +175,13 @@ def likely_cause(
 ) -> Iterator[Finding]:
     worst = sorted((one for one in replies if one.gaps), key=lambda one: _misfit([one]))[-_WORST_REPLIES:]
     logger.info("the server is wrong; scoring its worst replies under %d known faults", len(faults))
-    fits = []
+    fits, misfit = [], _misfit(worst)
     for fault in faults:
         with contextlib.suppress(Qwen35Error):  # it may overflow
             rescored = score(fault.model(checkpoint), [one.sample for one in worst], prompter)
-            gaps = all_gaps(rescored)
-            if gaps.count(0) >= _LEAST_AGREEMENT * len(gaps) and _misfit(rescored) < _ERROR_LEFT * _misfit(
-                worst
-            ):
-                fits.append((_misfit(rescored) / _misfit(worst), fault))
+            gaps, remaining = all_gaps(rescored), _misfit(rescored)
+            if gaps.count(0) >= _LEAST_AGREEMENT * len(gaps) and remaining < _ERROR_LEFT * misfit:
+                fits.append((remaining / misfit, fault))
     if fits:
         left, fault = min(fits, key=lambda fit: fit[0])
         yield note(

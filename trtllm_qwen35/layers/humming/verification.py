@@ -11,7 +11,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from ...checkpoint.files import first_line
-from ...checkpoint.names import pattern_of
+from ...checkpoint.names import patterns_of
 from ...checks import check_plan
 from ...findings import Finding, Qwen35Error, Severity, first_few, log, stop_on_errors, warning
 from ...planning.kernel import Provider
@@ -110,7 +110,7 @@ def _rejections(plan: Plan, device_of: Callable[[str], torch.device]) -> Iterato
     progress = tqdm(alike.items(), desc="Compiling and checking Humming's kernels", unit="shape")
     for (shapes, device), units in progress:
         if fault := fault_of(plan, units[0], device):
-            modules = first_few(list(dict.fromkeys(pattern_of(unit.name) for unit in units)))
+            modules = first_few(patterns_of(unit.name for unit in units))
             message = f"Humming's kernel for {shapes[0]} {fault}, so it is not used for {modules}"
             fix = (
                 "check that humming-kernels is installed, and finds NVRTC or nvcc of torch's CUDA version; "

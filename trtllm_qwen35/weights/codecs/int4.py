@@ -6,10 +6,8 @@ Values and zero points come out as int8 from -8 to 7, with a row for each output
 import torch
 
 from ...formats import Linear, Quantizer
-from ...formats.integers import zero_point_offset
+from ...formats.integers import AWQ_ORDER, zero_point_offset
 from .integers import IntegerCodec
-
-_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight outputs is
 
 
 def _nibbles(words: torch.Tensor) -> torch.Tensor:
@@ -19,7 +17,7 @@ def _nibbles(words: torch.Tensor) -> torch.Tensor:
 
 
 def _awq(words: torch.Tensor) -> torch.Tensor:
-    return _nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1).T
+    return _nibbles(words).unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1).T
 
 
 def values(linear: Linear, weight: torch.Tensor, rows: slice) -> torch.Tensor:
@@ -34,18 +32,13 @@ def values(linear: Linear, weight: torch.Tensor, rows: slice) -> torch.Tensor:
     return _nibbles(words)[:, : linear.columns]
 
 
-def _zero_points(linear: Linear, packed: torch.Tensor) -> torch.Tensor:
-    """`[rows, groups]`."""
-    if linear.quantizer is Quantizer.AWQ:
-        return _awq(packed)[: linear.rows]
-    # compressed-tensors has the groups on the other axis.
-    words = packed + zero_point_offset(linear) if linear.quantizer is Quantizer.GPTQ else packed.T
-    return _nibbles(words).T[: linear.rows]
-
-
 class Int4Codec(IntegerCodec):
     def values(self, linear: Linear, weight: torch.Tensor, rows: slice) -> torch.Tensor:
         return values(linear, weight, rows)
 
     def zero_points(self, linear: Linear, stored: torch.Tensor) -> torch.Tensor:
-        return _zero_points(linear, stored)
+        if linear.quantizer is Quantizer.AWQ:
+            return _awq(stored)[: linear.rows]
+        # compressed-tensors has the groups on the other axis.
+        words = stored + zero_point_offset(linear) if linear.quantizer is Quantizer.GPTQ else stored.T
+        return _nibbles(words).T[: linear.rows]
