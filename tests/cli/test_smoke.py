@@ -1,9 +1,11 @@
 import json
+import logging
 
 import pytest
 
 from tests.fixtures import made
 from tests.smoke.fake_server import Fake, listening
+from tests.smoke.streaming import Streaming, ticking
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 
 
@@ -57,6 +59,26 @@ def test_url_in_text_and_json(cli):
     assert text.exit_code == as_json.exit_code == 0 and "alone: by greedy tokens" in text.stdout
     assert [found["top1"] for found in json.loads(as_json.stdout)["agreements"]] == [1, 1]
     assert {(path, body["model"]) for path, body in server.requests} == {("/v1/completions", "mine")}
+    assert "speed: not measured, because the server answers HTTP 400" in text.stdout
+    assert json.loads(as_json.stdout)["speed"]["tokens_per_second"] is None
+
+
+def test_speed_in_text_and_json(cli):
+    with listening(Streaming(EXAMPLE_MODEL)) as url:
+        words = ("smoke", "example", "--url", url, "--long_prompt", 0, "--max_tokens", 24, "--no_parsers")
+        with ticking():
+            text, as_json = cli(*words), cli(*words, "--json")
+    assert "output tokens a second" in text.stdout and "one streamed reply of 24 tokens" in text.stdout
+    speed = json.loads(as_json.stdout)["speed"]
+    assert speed["output_tokens"] == 24 and speed["tokens_per_second"] and speed["seconds_to_first_token"]
+
+
+def test_the_wait_is_announced_once_and_standard_output_stays_json(cli, monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])  # pytest's own would take the notice
+    with listening(lambda *_: (503, "Loading model")) as url:
+        waited, at_once = (cli("smoke", "example", "--url", url, "--wait", s, "--json") for s in (0.7, 0))
+    assert waited.stderr.count("waiting up to 0.7 seconds") == 1 and "waiting" not in at_once.stderr
+    assert waited.exit_code == at_once.exit_code == 1 and json.loads(waited.stdout)["speed"] is None
 
 
 @pytest.mark.parametrize(
@@ -66,6 +88,7 @@ def test_url_in_text_and_json(cli):
         ("--against", ""),
         ("--url", "", "--against", "example"),
         ("--timeout", 5),
+        ("--wait", 5),
         ("--tolerance", 2),
     ],
 )

@@ -28,6 +28,7 @@ class Fake:
     """`ids_for` is the request field, with its value, for which it gives token ids. It refuses others."""
 
     ids_for = ("return_token_ids", True)
+    owner = "someone"
 
     def __init__(self, folder):
         self.folder, self.tokenizer = folder, tokenizer_of(folder)
@@ -38,6 +39,8 @@ class Fake:
             return _greedy(self.folder, tuple(ids), max_tokens, self.stop)
 
     def complete(self, body):
+        if body.get("stream"):
+            return 400, {"message": "completions are not streamed"}
         extras = {*body.items()} - {
             (key, body[key]) for key in ("model", "prompt", "max_tokens", "temperature")
         }
@@ -85,7 +88,7 @@ class Fake:
     def __call__(self, handler, body):
         self.requests.append((handler.path, body))
         if handler.path == "/v1/models":
-            return 200, {"data": [{"id": "served"}]}
+            return 200, {"data": [{"id": "served", "owned_by": self.owner}]}
         return {"/v1/completions": self.complete, "/v1/chat/completions": self.chat}[handler.path](body)
 
 
@@ -94,7 +97,7 @@ def _pieces(text):
 
 
 @contextlib.contextmanager
-def listening(answer):
+def listening(answer, port=0):
     """Yields the URL. `answer(handler, body)` returns a status and a body, or None if it wrote its own."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -115,7 +118,7 @@ def listening(answer):
     class Server(ThreadingHTTPServer):
         request_queue_size = 32
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

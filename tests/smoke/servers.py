@@ -236,6 +236,9 @@ class Server:
             tokens=tokens if self.setup.logprobs else (),
         )
 
+    def stream(self, *_, **__):
+        return []
+
     @torch.inference_mode()
     def smoke(self):
         options = {"max_tokens": DEFAULT_MAX_TOKENS, "long_prompt": self.long_prompt}

@@ -26,7 +26,7 @@ def smoke(url, **options):
 def test_nothing_listens():
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
-        report = smoke(f"127.0.0.1:{bound.getsockname()[1]}")
+        report = smoke(f"127.0.0.1:{bound.getsockname()[1]}", wait=0)
     assert errors(report) == ["server-unreachable"] and "refused" in report.findings[0].message
 
 

@@ -27,13 +27,15 @@ CALL = {"id": "c1", "type": "function", "function": {"name": "get_weather", "arg
 class Scripted(Fake):
     """`fault(message, body)` changes what the right parsers give."""
 
+    written = WRITTEN_CALL
+
     def __init__(self, folder, fault, thinks):
         super().__init__(folder)
         self.fault, self.thinks = fault, thinks
 
     def complete(self, body):
         text = f"{THOUGHT}\n</think>\n\n" * self.thinks + (
-            WRITTEN_CALL if "get_weather" in body["prompt"] else ANSWER
+            self.written if "get_weather" in body["prompt"] else ANSWER
         )
         return 200, {"choices": [{"text": text, "finish_reason": "stop"}]}
 
@@ -54,10 +56,13 @@ def folder(tmp_path_factory):
     return with_template(tmp_path_factory.mktemp("thinking"), TEMPLATE)
 
 
-def judged(folder, server):
+def findings_of(folder, server, model=None):
     with listening(server) as url:
-        findings = check_parsers(Client(url, None, 60), Prompter(open_checkpoint(folder)), "Hello?", 16)
-    return [f"{finding.severity.value} {finding.code}" for finding in findings]
+        return check_parsers(Client(url, model, 60), Prompter(open_checkpoint(folder)), "Hello?", 16)
+
+
+def judged(folder, server):
+    return [f"{finding.severity.value} {finding.code}" for finding in findings_of(folder, server)]
 
 
 def right(message, _):
@@ -138,6 +143,90 @@ def still_thinking(message, _):
 )
 def test_parser_faults(folder, fault, verdict):
     assert judged(folder, Scripted(folder, fault, thinks=True)) == verdict
+
+
+def text_unless_streamed(message, body):
+    return message if body["stream"] else no_tool_parser(message, body)
+
+
+def call_in_reasoning(message, _):
+    return {"reasoning_content": WRITTEN_CALL} if "tool_calls" in message else message
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        (no_tool_parser, "--tool_parser qwen3_coder"),
+        (json_tool_parser, "a tool parser is running"),
+        (cut_arguments, "a tool parser is running"),
+        (lost_in_streams, "except when the reply is streamed"),
+        (text_unless_streamed, "except when the reply is not streamed"),
+        (call_in_reasoning, "the reasoning parser"),
+    ],
+)
+def test_the_flag_is_advised_only_where_no_parser_shows(folder, fault, advice):
+    (finding,) = findings_of(folder, Scripted(folder, fault, thinks=True))
+    assert advice in finding.fix and ("--tool_parser" in finding.fix) == (fault is no_tool_parser)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [WRITTEN_CALL.replace("get_weather", "read_file"), '<tool_call>\n{"name": "read_file"}\n</tool_call>'],
+    ids=["xml", "json"],
+)
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_lost_call_to_another_tool_is_not_blamed_on_a_flag(folder, written, as_text):
+    def drop(message, _):
+        return {"content": written * as_text} if "tool_calls" in message else message
+
+    server = Scripted(folder, drop, thinks=True)
+    server.written = written
+    (finding,) = findings_of(folder, server)
+    assert finding.code == "tool-call-lost" and "'read_file'" in finding.message
+    assert "qwen3_coder" not in finding.fix
+
+
+def test_a_delivered_call_to_another_tool_is_not_malformed(folder):
+    call = CALL | {"function": {"name": "read_file", "arguments": "{}"}}
+    server = Scripted(
+        folder, lambda m, _: m | {"tool_calls": [call]} if "tool_calls" in m else m, thinks=True
+    )
+    server.written = WRITTEN_CALL.replace("get_weather", "read_file")
+    assert judged(folder, server) == ["warning parsers-unverified"]
+
+
+@pytest.mark.parametrize("model", [None, "named"])
+@pytest.mark.parametrize("fault", [no_tool_parser, no_reasoning_parser, cut_arguments])
+def test_our_own_servers_are_never_told_to_set_a_parser(folder, fault, model):
+    server = Scripted(folder, fault, thinks=True)
+    server.owner = "trtllm-qwen35"
+    (finding,) = findings_of(folder, server, model)
+    assert "chooses its own parsers" in finding.fix
+
+
+@pytest.mark.parametrize("owner", ["trtllm-qwen35", "vllm"])
+def test_refused_tools_get_the_flag_only_on_other_servers(folder, owner):
+    server = Scripted(folder, right, thinks=True)
+    server.owner = owner
+    (finding,) = findings_of(
+        folder, lambda h, body: (400, "no") if "tools" in (body or {}) else server(h, body)
+    )
+    assert ("--tool_parser" in finding.fix) == (owner == "vllm")
+
+
+def test_a_server_without_a_list_of_models_is_not_ours(folder):
+    server = Scripted(folder, no_tool_parser, thinks=True)
+    (finding,) = findings_of(folder, lambda h, body: server(h, body) if body else (404, ""), "named")
+    assert "--tool_parser" in finding.fix
+
+
+def test_a_lost_call_is_reported_though_tools_cannot_be_streamed(folder):
+    server = Scripted(folder, no_tool_parser, thinks=True)
+
+    def answer(handler, body):
+        return (400, "no") if body and "tools" in body and body["stream"] else server(handler, body)
+
+    assert judged(folder, answer) == ["error tool-call-lost", "warning parsers-unverified"]
 
 
 @pytest.mark.parametrize(

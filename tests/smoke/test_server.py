@@ -11,6 +11,7 @@ from tests.convert.helpers import convert
 from tests.fixtures import made
 from tests.host.rig import formats
 from tests.smoke.fake_server import Fake, codes, errors, listening
+from trtllm_qwen35.backends.transformers import DEFAULT_MAX_TOKENS
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.commands.smoke import rounding, scoring, texts
 from trtllm_qwen35.commands.smoke.limits import GAP_LIMITS
@@ -42,6 +43,8 @@ def test_the_embedded_engine_passes(tmp_path):
         report = trtllm_qwen35.smoke(EXAMPLE_MODEL, url=f"http://127.0.0.1:{server.port}", long_prompt=128)
     assert (report.ok, report.reply, len(report.agreements)) == (True, ANSWER, 3), str(report)
     assert all((found.method, found.unscored) == ("log-probabilities", 0) for found in report.agreements)
+    # A fast machine may write the example's reply too quickly to time, and the basis then says so.
+    assert f"streamed reply of {DEFAULT_MAX_TOKENS} tokens" in report.speed.basis
 
 
 class WithLogprobs(Fake):

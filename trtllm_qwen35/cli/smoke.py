@@ -5,13 +5,19 @@ from typing import Any
 import click
 
 from ..backends.transformers import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
-from ..commands.smoke import API_KEY_VARIABLE, DEFAULT_LONG_PROMPT, DEFAULT_TIMEOUT, LONGEST_TIMEOUT
+from ..commands.smoke import (
+    API_KEY_VARIABLE,
+    DEFAULT_LONG_PROMPT,
+    DEFAULT_TIMEOUT,
+    DEFAULT_WAIT,
+    LONGEST_TIMEOUT,
+)
 from ..findings import printable
 from .options import checkpoint_argument, checkpoint_source, json_option, switch_options
 from .output import print_findings, print_json
 
 _NEEDS = {
-    **dict.fromkeys(("model", "timeout", "long_prompt", "parsers"), ("url",)),
+    **dict.fromkeys(("model", "timeout", "wait", "long_prompt", "parsers"), ("url",)),
     "tolerance": ("url", "against"),
     "text": ("against",),
 }
@@ -48,6 +54,12 @@ def _check_usage(options: dict[str, Any]) -> None:
     help="Seconds that one request may take.",
 )
 @click.option(
+    "--wait",
+    type=click.FloatRange(0, LONGEST_TIMEOUT),
+    default=DEFAULT_WAIT,
+    help="Seconds to wait for a server that is still starting, or 0 not to wait.",
+)
+@click.option(
     "--long_prompt",
     type=click.IntRange(min=0),
     default=DEFAULT_LONG_PROMPT,
@@ -72,11 +84,17 @@ def smoke(ckpt: str, as_json: bool, **options: Any) -> None:
     if as_json:
         agreements = [dataclasses.asdict(agreement) for agreement in report.agreements]
         comparison = report.comparison and dataclasses.asdict(report.comparison)
+        speed = report.speed and dataclasses.asdict(report.speed)
         print_json(
-            report.ok, report.findings, reply=report.reply, agreements=agreements, comparison=comparison
+            report.ok,
+            report.findings,
+            reply=report.reply,
+            agreements=agreements,
+            speed=speed,
+            comparison=comparison,
         )
     else:
-        for part in filter(None, (report.reply, *report.agreements, report.comparison)):
+        for part in filter(None, (report.reply, *report.agreements, report.speed, report.comparison)):
             click.echo(printable(str(part)))
         print_findings(report.findings)
         if options["url"] or options["against"]:

@@ -1,7 +1,9 @@
 """Does the chat endpoint deliver what the model writes? Its raw completion of the same prompt tells."""
 
 import json
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...checkpoint.files import Json
 from ...findings import Finding, error, note, warning
@@ -32,6 +34,16 @@ _TOOL_FIX = (
     "start the server with the parser for this template: for Qwen3.5's own, --tool_parser qwen3_coder "
     "(vLLM: --enable-auto-tool-choice --tool-call-parser qwen3_coder; SGLang: --tool-call-parser qwen3_coder)"
 )
+_OUR_FIX = (
+    "this server chooses its own parsers: if it was started with a parser flag or another chat template, "
+    "leave that out, and otherwise file an issue with this report"
+)
+_OTHER_FORMAT_FIX = (
+    "a tool parser is running, and can't read this call: see the server's log, and check that the parser "
+    "is the one for this template, which is qwen3_coder for Qwen3.5's own"
+)
+_CALLED_NAME = re.compile(r'<function=([^>\n]+)>|<tool_call>\s*\{\s*"name"\s*:\s*"([^"]+)"')
+_FIXED_BY_PARSERS = {"reasoning-in-content", "answer-in-reasoning", "tool-call-lost", "tool-call-malformed"}
 
 
 def _opens_thinking(prompt: str) -> bool:
@@ -40,6 +52,12 @@ def _opens_thinking(prompt: str) -> bool:
 
 def _calls(text: str) -> bool:
     return any(mark in text for mark in _CALL_MARKS)
+
+
+def _unoffered_tool(text: str) -> str | None:
+    """Return the name that `text` calls, unless it also calls the offered tool."""
+    names = [(xml or in_json).strip() for xml, in_json in _CALLED_NAME.findall(text)]
+    return names[0][:60] if names and TOOL not in names else None
 
 
 def _how(stream: bool) -> str:
@@ -90,19 +108,50 @@ def _is_sound(answer: Answer) -> bool:
         return False
 
 
-def _judge_call(answer: Answer, raw: str, how: str) -> Iterator[Finding]:
+def _lost_call(answer: Answer, written: str, how: str, parsed_otherwise: bool) -> Finding:
+    """Give the parser's flags only if nothing shows that a parser is running, or that it is not to blame."""
+    as_text = _calls(answer.text)
+    if as_text:
+        message = f"the tool call arrives as text in `content` ({how}): {answer.text[-120:]!r}"
+    else:
+        message = f"the model calls a tool, and the reply has no call ({how})"
+    if name := _unoffered_tool(answer.text if as_text else written):
+        message += f"; the model calls {name!r}, and only {TOOL!r} was offered"
+        fix = (
+            "some parsers drop a call to a tool that was not offered, so give your clients' tools the names "
+            "that this model calls; --no_parsers leaves out this test"
+        )
+    elif parsed_otherwise:
+        fix = (
+            f"the server's tool parser works, except when the reply is {how}: "
+            "switch `stream` in requests with tools, or upgrade the server"
+        )
+    elif as_text:
+        fix = _TOOL_FIX
+    elif _calls(answer.reasoning):
+        fix = "the reasoning parser takes the call for reasoning: use the one for this template"
+    else:
+        fix = _OTHER_FORMAT_FIX
+    return error("tool-call-lost", message, fix)
+
+
+def _judge_call(answer: Answer, raw: str, how: str, parsed_otherwise: bool) -> Iterator[Finding]:
+    """`parsed_otherwise` says that the same request got a call with `stream` set the other way."""
     written = raw.rpartition(_CLOSE)[2]
     if answer.tool_calls:
         # A model that names another tool or argument is no fault of the parser.
-        if not _is_sound(answer):
+        name = _unoffered_tool(written)
+        if name and answer.tool_calls[0].name == name:
+            message = f"the model calls {name!r}, which was not offered, so a tool's result went untested"
+            yield warning("parsers-unverified", message)
+        elif not _is_sound(answer):
             message = f"the tool call lacks its id, its name or its arguments ({how}): {answer.tool_calls[0]}"
             blame = error if _calls(written) and TOOL in written and "city" in written else warning
-            yield blame("tool-call-malformed", message[:300], _TOOL_FIX)
-    elif _calls(answer.text):
-        message = f"the tool call arrives as text in `content` ({how}): {answer.text[-120:]!r}"
-        yield error("tool-call-lost", message, _TOOL_FIX)
-    elif _calls(written) and not answer.text.strip() and answer.finish_reason != "length":
-        yield error("tool-call-lost", f"the model calls a tool, and the reply has no call ({how})", _TOOL_FIX)
+            yield blame("tool-call-malformed", message[:300], _OTHER_FORMAT_FIX)
+    elif _calls(answer.text) or (
+        _calls(written) and not answer.text.strip() and answer.finish_reason != "length"
+    ):
+        yield _lost_call(answer, written, how, parsed_otherwise)
     else:
         message = f"the reply calls no tool ({how}), so the tool parser went untested"
         yield warning("parsers-unverified", message, "check that the server passes `tools` to the template")
@@ -142,10 +191,16 @@ def _tool_chat(client: Client, prompter: Prompter, max_tokens: int) -> Iterator[
         return
     thinks, budget = _opens_thinking(prompt), max(max_tokens, THINKING_TOKENS)
     raw = client.complete(prompt, budget).text
-    for stream in (False, True):
-        answer = client.chat(messages, budget, stream=stream, tools=TOOLS, tool_choice="auto")
-        yield from _judge_fields(answer, thinks, raw, _how(stream))
-        yield from _judge_call(answer, raw, _how(stream))
+    answers: list[Answer] = []
+    try:
+        for stream in (False, True):
+            answers.append(client.chat(messages, budget, stream=stream, tools=TOOLS, tool_choice="auto"))
+    finally:  # the first reply is judged even if the server refuses to stream
+        parsed = any(answer.tool_calls for answer in answers)
+        for stream, answer in zip((False, True), answers, strict=False):
+            yield from _judge_fields(answer, thinks, raw, _how(stream))
+            yield from _judge_call(answer, raw, _how(stream), parsed)
+    answer = answers[-1]
     if not (answer.tool_calls and _is_sound(answer)):
         return
     calls = [
@@ -176,9 +231,12 @@ def check_parsers(client: Client, prompter: Prompter, question: str, max_tokens:
     for name, probe in probes.items():
         try:
             for finding in probe:
+                if finding.code in _FIXED_BY_PARSERS and client.is_ours:
+                    finding = replace(finding, fix=_OUR_FIX)
                 found.setdefault((finding.code, finding.severity), finding)
         except Rejected as rejected:
             message = f"{name} went untested: {rejected.findings[0].message}"
-            fix = f"the server needs room for {THINKING_TOKENS} tokens of reasoning; for tools, {_TOOL_FIX}"
+            fix = f"the server needs room for {THINKING_TOKENS} tokens of reasoning"
+            fix += "" if client.is_ours else f"; for tools, {_TOOL_FIX}"
             found["parsers-unverified", name] = warning("parsers-unverified", message, fix)
     return list(found.values())

@@ -43,6 +43,18 @@ class Answer:
     tokens: tuple[Token, ...] = ()
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """One event of a streamed completion."""
+
+    seconds: float
+    """The event arrived this long after the request was sent."""
+    text: str | None
+    """It is None in an event without a choice, such as the one that closes a stream with its usage."""
+    tokens_so_far: int | None
+    """Most servers give this count only at the end."""
+
+
 class _Object(BaseModel, strict=True):
     """A missing or null field is empty. One of another type makes the reply malformed."""
 
@@ -58,6 +70,7 @@ class _Object(BaseModel, strict=True):
 
 class _Model(_Object):
     id: str = ""
+    owned_by: object = None
 
 
 class _Models(_Object):
@@ -147,6 +160,16 @@ def fault(cause: Exception) -> str:
 
 def model_names(reply: object) -> list[str]:
     return [model.id for model in _Models.model_validate(reply).data]
+
+
+def model_owners(reply: object) -> list[object]:
+    return [model.owned_by for model in _Models.model_validate(reply).data]
+
+
+def chunk_of(event: object, seconds: float) -> Chunk:
+    parsed = _Event.model_validate(event)
+    text = parsed.choices[0].text if parsed.choices else None
+    return Chunk(seconds, text, _Usage.model_validate(parsed.usage).completion_tokens or None)
 
 
 def stream_events(body: str) -> Iterator[Any]:

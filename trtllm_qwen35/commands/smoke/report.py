@@ -68,6 +68,27 @@ class Agreement:
         return line + (f"\n  first divergence: {self.first_divergence}" if self.first_divergence else "")
 
 
+@dataclass(frozen=True)
+class Speed:
+    """How fast a server wrote one reply. The figures are None if it could not be timed."""
+
+    basis: str
+    """This says what the figures were measured on, or why there are none."""
+    tokens_per_second: float | None = None
+    """The rate covers only the tokens and the time after the first token's arrival."""
+    seconds_to_first_token: float | None = None
+    """This time includes the network, queueing and prefill."""
+    output_tokens: int | None = None
+
+    def __str__(self) -> str:
+        if self.tokens_per_second is None or self.seconds_to_first_token is None:
+            return f"speed: not measured, because {self.basis}"
+        return (
+            f"speed: {self.tokens_per_second:.1f} output tokens a second after the first, "
+            f"which took {1000 * self.seconds_to_first_token:.0f} ms\n  measured on {self.basis}"
+        )
+
+
 Interval = tuple[float, float]
 """A 95% confidence interval."""
 
@@ -135,6 +156,8 @@ class SmokeReport:
     """With `url`."""
     comparison: Comparison | None = None
     """With `against`."""
+    speed: Speed | None = None
+    """A test with `url` has this, unless an earlier request failed."""
 
     @property
     def ok(self) -> bool:
@@ -152,5 +175,5 @@ class SmokeReport:
         return "passed" if self.ok else "INCONCLUSIVE" if self.inconclusive else "FAILED"
 
     def __str__(self) -> str:
-        parts = (self.reply, *self.agreements, self.comparison, *self.findings)
+        parts = (self.reply, *self.agreements, self.speed, self.comparison, *self.findings)
         return "\n".join(str(part) for part in parts if part)

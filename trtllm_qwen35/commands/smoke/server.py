@@ -14,6 +14,7 @@ from .parsers import check_parsers
 from .prompts import Prompt, Prompter
 from .report import SmokeReport
 from .samples import TOP_LOGPROBS, Sample, sample_of
+from .speed import measure_speed
 from .verdicts import ALONE, CONCURRENT, LONG, judge
 
 # How vLLM and TensorRT-LLM are asked for token ids. Other servers refuse these, or ignore them.
@@ -88,6 +89,7 @@ def prove_server(
         message = "the server gives no token ids, so its text was encoded again and scored where that is safe"
         findings.append(note("text-only", message))
     probes = {ALONE: [sampler.one(prompt, max_tokens) for prompt in short]}
+    speed = None
     try:
         probes[LONG] = _long_samples(sampler, prompter.long(long_prompt), findings)
         # Long prompts among the short, so that prefill and decoding share batches.
@@ -96,6 +98,8 @@ def prove_server(
         probes[CONCURRENT] = sampler.together(requests)
         if parsers and prompter.has_template:
             findings += check_parsers(client, prompter, question, max_tokens)
+        # The server is warm by now, and the reference does not yet compete with it for the CPU.
+        speed = measure_speed(client, prompter, max_tokens)
     except Qwen35Error as failed:  # what the server has said so far may tell why
         findings += failed.findings
 
@@ -104,4 +108,4 @@ def prove_server(
     scored = [scorer.probe(name, group) for name, group in probes.items() if group]
     reply = samples[0].answer.text or prompter.decode(*samples[0].tokens, special=False)
     agreements = tuple(probe.agreement for probe in scored)
-    return SmokeReport(reply, (*judge(scored, scorer, long_prompt), *findings), agreements)
+    return SmokeReport(reply, (*judge(scored, scorer, long_prompt), *findings), agreements, speed=speed)

@@ -10,7 +10,7 @@ from ...backends.transformers import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
 from ...checkpoint import Checkpoint, open_checkpoint
 from ...findings import Qwen35Error, refusal, stop_on_errors
 from ...planning.target import Switches
-from . import DEFAULT_LONG_PROMPT, DEFAULT_TIMEOUT, LONGEST_TIMEOUT
+from . import DEFAULT_LONG_PROMPT, DEFAULT_TIMEOUT, DEFAULT_WAIT, LONGEST_TIMEOUT
 from .client import Client
 from .export import prove_export
 from .reply import prove_reply
@@ -40,6 +40,7 @@ def smoke(
     against: str | os.PathLike[str] | None = None,
     model: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    wait: float = DEFAULT_WAIT,
     long_prompt: int = DEFAULT_LONG_PROMPT,
     parsers: bool = True,
     tolerance: float = 1.0,
@@ -49,7 +50,8 @@ def smoke(
 
     - with `url`, test the OpenAI-compatible server there against the checkpoint. `model` is its name for
       the model, `timeout` the seconds that one request may take, and `long_prompt` the longest prompt in
-      tokens. `parsers=False` leaves out the chat endpoint.
+      tokens. `parsers=False` leaves out the chat endpoint. A server that is still starting gets `wait`
+      seconds, and 0 fails at once. The report has the speed of one streamed reply.
     - with `against`, test the checkpoint against the unquantized model that it was exported from. `text`
       is a file to score in place of the built-in text.
 
@@ -60,6 +62,7 @@ def smoke(
         _require(max_tokens >= 1, f"max_tokens is {max_tokens}", "pass 1 or more")
         _require(long_prompt >= 0, f"long_prompt is {long_prompt}", "pass 0 or more")
         _require(0 < timeout <= LONGEST_TIMEOUT, f"timeout is {timeout}", "pass seconds, up to a day's")
+        _require(0 <= wait <= LONGEST_TIMEOUT, f"wait is {wait}", "pass seconds, from 0 up to a day's")
         _require(0 < tolerance < math.inf, f"tolerance is {tolerance}", "pass a positive number")
         _require(url is None or against is None, "url and against are two tests", "pass one at a time")
         _require(against != "", "against is empty", "pass the base model's folder or Hub id")
@@ -77,7 +80,7 @@ def smoke(
                     tolerance,
                 )
             longest = max(min(long_prompt, checkpoint.config.max_position_embeddings - 32), 0)
-            client = Client(url or "", model, timeout)
+            client = Client(url or "", model, timeout, wait)
             return prove_server(
                 checkpoint,
                 client,

@@ -15,6 +15,8 @@ OPENINGS = (
     "Le soir, après la pluie, nous",
     "In 1887 the city council of",
 )
+# No probe starts like this, so a prefix cache does not shorten the time to the first token.
+TIMED_OPENING = "Here is the long story of how our town began. It"
 PASSAGES = (
     "The river rises in the hills north of the town and reaches the sea forty miles later. For most of the "
     "year it is shallow enough to wade, but when the snow melts it can carry away a bridge in one night.",
