@@ -16,6 +16,8 @@ LAYERS = (
     ("cli",),
     ("commands",),
     ("backends",),
+    ("api",),
+    ("sampling",),
     ("layers",),
     ("weights",),
     ("checks",),
@@ -23,7 +25,7 @@ LAYERS = (
     ("hosts",),
     ("checkpoint",),
     ("formats",),
-    ("findings", "activation"),
+    ("findings", "activation", "isolation"),
     ("changes",),
 )
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
@@ -65,7 +67,7 @@ def test_imports_run_one_way():
     [
         ("tensorrt_llm", {"backends", "hosts"}),
         ("transformers", {"backends", "commands", "hosts"}),
-        ("torch", {"backends", "commands", "hosts", "layers", "weights"}),
+        ("torch", {"backends", "commands", "hosts", "layers", "sampling", "weights"}),
         ("humming", {"layers"}),
     ],
 )
@@ -73,8 +75,8 @@ def test_who_imports_what(library, parts):
     assert {part_of(file) for file in FILES if any(name[0] == library for name in imports(file))} <= parts
 
 
-def test_checks_and_the_parts_below_them_load_no_torch():
-    light = [file for file in FILES if RANK[part_of(file)] >= RANK["checks"]]
+def test_the_api_the_checks_and_the_parts_below_them_load_no_torch():
+    light = [file for file in FILES if RANK[part_of(file)] >= RANK["checks"] or part_of(file) == "api"]
     modules = [".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts) for file in light]
     script = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 HOST = "tensorrt_llm"
+SERVER = f"{HOST}.serve.openai_server"
 _started: "set[str]" = set()
 
 
@@ -24,7 +25,7 @@ def enabled() -> bool:
 
 def _run(step: str) -> None:
     """Run `module:function` once. A failure of ours must not stop the host from serving others."""
-    if step in _started or not enabled():
+    if not step or step in _started or not enabled():
         return
     # Marked first: a step imports modules which themselves call `register`.
     _started.add(step)
@@ -46,6 +47,7 @@ _MOMENTS = {
         ".hosts.adapters.table:adapt_for_autodeploy",
         ".backends.registration:register_autodeploy",
     ),
+    SERVER: ("", ".backends.registration:register_server"),
 }
 
 

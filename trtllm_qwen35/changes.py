@@ -17,13 +17,13 @@ class Change:
     drops_vision: bool = False
 
 
-def _as_yaml(value: object) -> str:
+def as_yaml(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
 def set_option(path: str, value: object) -> Change:
     """`path` is a key, with dots between sections. A string is taken for YAML."""
-    key, text = tuple(path.split(".")), _as_yaml(value)
+    key, text = tuple(path.split(".")), as_yaml(value)
     line = f"{key[-1]}: {text}"
     for section in reversed(key[:-1]):
         line = f"{section}: {{{line}}}"

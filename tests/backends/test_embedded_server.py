@@ -111,7 +111,6 @@ def test_temperature_samples(example):
 
 def test_only_the_checkpoint_is_ever_loaded(example):
     other = str(made("dense-vlm-bf16"))
-    example.request("/load_model", {"model": other})
     assert example.reply(model=other) == CASE["answer"]
     listed = json.loads(example.request("/v1/models")[1])["data"]
     assert [model["id"] for model in listed] == [str(EXAMPLE_MODEL)]
@@ -188,6 +187,8 @@ def test_a_request_that_goes_on_neither_outlives_its_client_nor_delays_the_shutd
             assert client.chat(max_tokens=1)[0] == 200
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", client.port)) as connection:
             connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
-            connection.getresponse().readline()
+            response = connection.getresponse()
             client.process.terminate()
+            assert "shut down" in response.read().decode().split("\n\n")[-3]
             assert client.process.wait(60) == 0
+    assert "Traceback" not in client.log.read_text()

@@ -17,9 +17,11 @@ from tests.backends.test_embedded_server import serving
 from tests.fixtures import edited, media, relative_error
 from tests.fixtures.deep import deep, media_oracle
 from trtllm_qwen35 import Qwen35Error, load_model, open_checkpoint
+from trtllm_qwen35.api.conversation import Media
+from trtllm_qwen35.api.media import MediaPolicy, read_media
 from trtllm_qwen35.backends.media import prepare_prompt, with_limits
 from trtllm_qwen35.backends.tower import embed_media, load_tower, tower_class
-from trtllm_qwen35.backends.transformers.vision import decode_image, with_media
+from trtllm_qwen35.backends.transformers.vision import with_media
 from trtllm_qwen35.hosts.adapters.tokenizer import load_tokenizer
 
 VLM = "dense-vlm-bf16"
@@ -143,10 +145,8 @@ def test_a_photo_is_turned_upright():
     exif, file = Image.Exif(), io.BytesIO()
     exif[ExifTags.Base.Orientation] = 6
     Image.new("RGB", (64, 32)).save(file, "JPEG", exif=exif)
-    assert decode_image(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}").size == (
-        32,
-        64,
-    )
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    assert read_media([Media("image", url)], MediaPolicy())["image"][0].size == (32, 64)
 
 
 @torch.no_grad()

@@ -60,16 +60,3 @@ def has_a_config_with_a_mutable_default(tree):
 def chunks_prompts(tree, backend):
     path = "_torch/auto_deploy/shim/ad_executor.py"
     return backend == "pytorch" or "enable_chunked_prefill" in _source(tree, path)
-
-
-def completions_give_logprobs(tree):
-    return "logprobs is not supported" not in _source(tree, "serve/openai_protocol.py")
-
-
-def parses_tool_calls(tree):
-    return (tree / "tensorrt_llm/serve/tool_parser").is_dir()
-
-
-def reasons_before_a_grammar(tree):
-    """Whether its server puts a think block ahead of a `response_format`."""
-    return "reasoning_start" in _source(tree, "serve/openai_protocol.py")

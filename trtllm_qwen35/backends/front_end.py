@@ -1,11 +1,13 @@
 """What the front ends of the host's two backends share: check a plan, and fill in safe defaults."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from .. import __version__
+from ..activation import SERVER
 from ..checkpoint import Checkpoint
 from ..checks import check_plan
 from ..checks.capacity import memory_note
@@ -18,6 +20,7 @@ from ..hosts.options.values import Backend, Key
 from ..planning.defaults import Default, classic_defaults
 from ..planning.plan import Plan, make_plan
 from ..planning.target import Target
+from .registration import require_routes
 
 EVIDENCE = (
     "This extension was run on the source of TensorRT-LLM 1.2.0rc1 and 1.3.0rc3 on a CPU, written against "
@@ -60,6 +63,15 @@ def admit(plan: Plan, findings: Iterable[Finding]) -> list[Default]:
     defaults = classic_defaults(plan)
     log([*findings, memory_note(plan), *(default.finding for default in defaults)])
     return defaults
+
+
+def replaced_features(args: Any) -> Iterator[tuple[Key, object]]:
+    """The host's features that ours take the place of, and that would cost time for nothing."""
+    if args.guided_decoding_backend == "xgrammar":
+        yield ("guided_decoding_backend",), None
+    if SERVER in sys.modules:
+        require_routes()
+        yield ("num_postprocess_workers",), 0
 
 
 def changed_arguments(args: Any, changes: Iterable[tuple[Key, object]]) -> dict[str, Any]:

@@ -1,42 +1,64 @@
-"""Wrappers for the parts of the host's `LLM` that its backends share: tokenizer and sampling."""
+"""What an `LLM` that runs our model keeps, on both of the host's backends, and how it reads its tokenizer."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from torch.nn import functional
 
 from ..checkpoint.config import qwen3_5_folder
-from ..checkpoint.files import is_hub_id
+from ..checkpoint.files import is_hub_id, local_folder
+from ..checkpoint.generation_config import GenerationConfig, read_generation_config
 from ..checkpoint.tokenizer_files import has_tokenizer
-from ..findings import refusal
 from ..hosts.adapters.tokenizer import load_tokenizer
 from ..planning.plan import Plan
 from ..planning.speculation import Drafting, drafting
+from ..planning.vision import why_no_images
+from ..sampling.grammar_checker import GrammarChecker
+from ..sampling.vocabulary import VocabularySource
 
-# What the host's usual sampler does, by the names that requests have for it. With MTP and EAGLE3 the host
-# ignores these, or ends the server.
-_NEED_THE_USUAL_SAMPLER = {
-    "logprobs": "logprobs",
-    "_return_log_probs": "logprobs",
-    "prompt_logprobs": "prompt_logprobs",
-    "return_context_logits": "return_context_logits",
-    "return_generation_logits": "return_generation_logits",
-    "embedding_bias": "logit_bias",
-    "min_tokens": "min_tokens",
-    "logits_processor": "logits_processor",
-}
+LOOP_DIED = "the engine's loop has died"
+"""A worker starts each error with these words from then on."""
 
 
-class Tokens(NamedTuple):
-    """Kept on an `LLM` of ours."""
-
-    vocab_size: int
-    stop_ids: tuple[int, ...] = ()
-    drafting: Drafting | None = None
+@dataclass(frozen=True)
+class OurModel:
+    plan: Plan
+    vocabulary: VocabularySource
+    generation_config: GenerationConfig
+    uses_our_sampler: bool
+    """A native host's AutoDeploy, and AutoDeploy's demonstration runtime, keep their own."""
 
     @classmethod
-    def of(cls, plan: Plan) -> "Tokens":
-        return cls(plan.checkpoint.config.vocab_size, plan.checkpoint.stop_token_ids, drafting(plan))
+    def of(cls, plan: Plan, args: Any, uses_our_sampler: bool = True) -> "OurModel":
+        checkpoint, named = plan.checkpoint, getattr(args.tokenizer, "tokenizer", args.tokenizer)
+        name = getattr(named, "name_or_path", named)
+        folder = (isinstance(name, str | Path) and name and local_folder(name)) or checkpoint.folder
+        source = VocabularySource(
+            str(folder.absolute()),
+            checkpoint.config.vocab_size,
+            checkpoint.stop_token_ids,
+            args.trust_remote_code,
+        )
+        return cls(plan, source, read_generation_config(checkpoint.folder), uses_our_sampler)
+
+    @property
+    def drafts_in_model(self) -> bool:
+        return drafting(self.plan) in (Drafting.MTP, Drafting.EAGLE3)
+
+    @property
+    def why_no_media(self) -> str | None:
+        return why_no_images(self.plan.checkpoint, self.plan.target)
+
+    @functools.cached_property
+    def grammars(self) -> GrammarChecker:
+        return GrammarChecker(self.vocabulary)
+
+
+def our_model(llm: Any) -> OurModel | None:
+    return getattr(llm, "_qwen35", None)
 
 
 def read_tokenizer(original: Callable[..., Any], cls: type, pretrained_model_dir: Any, **kwargs: Any) -> Any:
@@ -47,19 +69,10 @@ def read_tokenizer(original: Callable[..., Any], cls: type, pretrained_model_dir
     return cls(load_tokenizer(folder, **kwargs))
 
 
-def set_up_tokens(llm: Any, plan: Plan) -> None:
-    """Give an `LLM` the checkpoint's stop tokens, and make sure that it will have a tokenizer."""
-    llm._qwen35_tokens = Tokens.of(plan)
-    if llm.args.tokenizer is None and not llm.args.skip_tokenizer_init:
-        # Left to itself, the host only warns, reports itself healthy and fails every request.
-        load_tokenizer(plan.checkpoint.folder, trust_remote_code=llm.args.trust_remote_code)
-
-
-def _add_stop_tokens(params: Any, stop_ids: tuple[int, ...]) -> None:
-    """The host stops on the tokenizer's token alone, and fine-tunes often end with another."""
-    given = params.stop_token_ids or []
-    if more := [token for token in stop_ids if token != params.end_id and token not in given]:
-        params.stop_token_ids = [*given, *more]
+def require_tokenizer(args: Any, plan: Plan) -> None:
+    """Left to itself, the host only warns, reports itself healthy and fails every request."""
+    if args.tokenizer is None and not args.skip_tokenizer_init:
+        load_tokenizer(plan.checkpoint.folder, trust_remote_code=args.trust_remote_code)
 
 
 def pad_bias(params: Any, vocab_size: int) -> None:
@@ -70,28 +83,3 @@ def pad_bias(params: Any, vocab_size: int) -> None:
     if width > vocab_size:
         raise ValueError(f"embedding_bias has {width} values, and the model has {vocab_size} tokens")
     params.embedding_bias = functional.pad(params.embedding_bias, (0, vocab_size - width))
-
-
-def _refuse_what_drafting_lacks(params: Any, method: Drafting) -> None:
-    for field, name in _NEED_THE_USUAL_SAMPLER.items():
-        value = getattr(params, field, None)
-        unset = value is None or value is False or (field == "min_tokens" and value <= 1)
-        if not unset:
-            message = f"{name} is not available with {method.value} speculation"
-            fix = f"leave {name} out, or serve with decoding_type: NGram or without speculative_config"
-            raise refusal("speculation-unsupported", message, fix)
-
-
-def adjust_sampling(original: Callable[..., Any], llm: Any, sampling_params: Any = None) -> Any:
-    caller_chose = getattr(sampling_params, "end_id", None) is not None
-    params = original(llm, sampling_params)
-    if tokens := getattr(llm, "_qwen35_tokens", None):
-        if tokens.drafting in (Drafting.MTP, Drafting.EAGLE3):
-            _refuse_what_drafting_lacks(params, tokens.drafting)
-        if not caller_chose and not params.ignore_eos:
-            _add_stop_tokens(params, tokens.stop_ids)
-        pad_bias(params, tokens.vocab_size)
-        # Host fault: on AutoDeploy its server asks for log-probabilities with a flag that the worker ignores.
-        if getattr(params, "_return_log_probs", False) and params.logprobs is None:
-            params.logprobs = 1
-    return params

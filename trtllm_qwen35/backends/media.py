@@ -12,12 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..checkpoint.vision_config import Scaling, TowerConfig, VisionConfig
+from ..checkpoint.vision_config import (
+    PADS,
+    PLACEHOLDERS,
+    VISION_END,
+    VISION_START,
+    Scaling,
+    TowerConfig,
+    VisionConfig,
+)
 from ..findings import Qwen35Error, refusal
 
-_START, _END = "<|vision_start|>", "<|vision_end|>"
-_PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-PLACEHOLDERS = {kind: _START + pad + _END for kind, pad in _PADS.items()}
+PREPARED = "qwen35_prepared"
+"""The kind of media, in `multi_modal_data`, that is a ready `MediaPrompt`."""
 _ANY_PLACEHOLDER = re.compile(f"({'|'.join(map(re.escape, PLACEHOLDERS.values()))})")
 _DEFAULT_FRAME_RATE = 2.0  # the rate at which the processor samples a video
 _LARGEST_ASPECT_RATIO = 200
@@ -152,14 +159,16 @@ def prepare_prompt(
         kind = "image" if pieces[index] == PLACEHOLDERS["image"] else "video"
         patches, stamps = (_image if kind == "image" else _video)(next(queues[kind]), config)
         frame = (patches.shape[1] // merge, patches.shape[2] // merge)
-        pieces[index] = "".join(stamp + _START + _PADS[kind] * math.prod(frame) + _END for stamp in stamps)
+        pieces[index] = "".join(
+            stamp + VISION_START + PADS[kind] * math.prod(frame) + VISION_END for stamp in stamps
+        )
         items.append(patches)
         frames += [frame] * len(stamps)
     token_ids = list(encode("".join(pieces)))
     pads = torch.tensor([config.image_token_id, config.video_token_id])
     rows = torch.isin(torch.tensor(token_ids), pads).nonzero().flatten()
     if len(rows) != (needed := sum(map(math.prod, frames))):
-        fix = f"remove stray {_PADS['image']} from the text, don't truncate it, and use the model's tokenizer"
+        fix = f"remove stray {PADS['image']} from the text, don't truncate it, and use the model's tokenizer"
         raise _invalid(f"the prompt has {len(rows)} image tokens where its images need {needed}", fix)
     return MediaPrompt(
         token_ids,

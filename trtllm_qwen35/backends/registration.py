@@ -26,7 +26,8 @@ def _refuse_qwen3_5(cause: str, original: Callable[..., Any], llm: Any, *args: A
 
 def _apply(patches: Iterable[Patch]) -> None:
     """Imports every wrapper first, so that a failure leaves the host as it was."""
-    wrappers = {p.symbol: pkgutil.resolve_name(f"{__package__}.{p.wrapper}") for p in patches if p.wrapper}
+    wanted = [p for p in patches if p.wrapper and not (p.later_hosts_only and missing_symbols([p.symbol]))]
+    wrappers = {p.symbol: pkgutil.resolve_name(f"{__package__}.{p.wrapper}") for p in wanted}
     for symbol, wrapper in wrappers.items():
         owner, _, name = symbol.rpartition(".")
         wrap(pkgutil.resolve_name(f"{HOST}.{owner}"), name, wrapper)
@@ -52,6 +53,20 @@ def register_pytorch() -> None:
     elif cause := _why_unregistered("pytorch", patch_table.PYTORCH):
         base = importlib.import_module(f"{HOST}.llmapi.llm").BaseLLM
         wrap(base, "__init__", functools.partial(_refuse_qwen3_5, cause))
+
+
+@functools.cache
+def register_server() -> None:
+    if not is_native():
+        _apply(patch_table.SERVER.patches)
+
+
+def require_routes() -> None:
+    """The host's own routes would answer wrongly, so a server that can't have ours must not start."""
+    if missing := missing_symbols(patch_table.SERVER.required):
+        message = f"our routes can't be added to this TensorRT-LLM's server: it lacks {', '.join(missing)}"
+        raise refusal("host-unsupported", message, "use TensorRT-LLM 1.2.1, or 1.3.0rc9 or later")
+    register_server()  # If that failed when the server was imported, it now raises.
 
 
 def _refuse_on_autodeploy(

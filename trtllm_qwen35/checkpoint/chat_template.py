@@ -1,20 +1,19 @@
 """What a checkpoint's chat template asks the model to write."""
 
-import functools
-import json
+import os
 import re
-import subprocess
-import sys
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
 from ..findings import refusal
+from ..isolation import IsolatedError, IsolatedFunction
 from .files import Json, read_optional_json
 
 TEMPLATE_FILE = "chat_template.jinja"
 TIME_LIMIT_SECONDS = 10
 MAX_TEMPLATE_BYTES = 1 << 20
+_RENDERER = IsolatedFunction([str(Path(__file__).with_name("render.py"))])
 _GREETING: Json = {"role": "user", "content": "Hi"}
 _FIX = "copy chat_template.jinja from the model that this one was made from"
 
@@ -59,6 +58,16 @@ def read_template_file(file: Path) -> str:
         ) from None
 
 
+def given_template(value: str) -> str:
+    """The value of `--chat_template` is a file, or the template itself."""
+    if os.path.isfile(value):
+        return read_template_file(Path(value))
+    if "{{" not in value and "{%" not in value:
+        message = f"--chat_template is {value!r:.200}, which is neither a file nor a template"
+        raise refusal("template-invalid", message, "give the path of a Jinja file")
+    return value
+
+
 def find_template(folder: Path) -> str | None:
     if (folder / TEMPLATE_FILE).is_file():
         return read_template_file(folder / TEMPLATE_FILE)
@@ -73,19 +82,12 @@ def find_template(folder: Path) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=64)
-def _run_renderer(request: str) -> dict[str, str]:
-    command = [sys.executable, str(Path(__file__).with_name("render.py"))]
-    done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=TIME_LIMIT_SECONDS)
-    return json.loads(done.stdout) if done.returncode == 0 else {"error": done.stderr.strip()[-200:]}
-
-
 def _try_to_render(template: str, variables: Json) -> dict[str, str]:
     """Templates are untrusted: render them in Jinja's sandbox, in a subprocess with a timeout."""
     try:
-        return _run_renderer(json.dumps({"template": template, "variables": variables}, default=str))
-    except subprocess.TimeoutExpired:
-        return {"error": f"it ran for more than {TIME_LIMIT_SECONDS} seconds"}
+        return {"text": _RENDERER(TIME_LIMIT_SECONDS, template, variables)}
+    except IsolatedError as cause:
+        return {"error": str(cause)}
 
 
 def _render_greeting(template: str, place: object, variables: Json) -> str:
@@ -118,7 +120,7 @@ def _rendered(template: str, messages: list[Json], **variables: object) -> str:
     return _try_to_render(template, {"messages": messages, **variables}).get("text", "")
 
 
-def _tool_calls(template: str) -> ToolCalls:
+def tool_call_syntax(template: str) -> ToolCalls:
     """What the prompt asks for once a tool is offered, or else how it writes a past call."""
     function = {"name": "now", "description": "The time", "parameters": {"type": "object", "properties": {}}}
     tools = [{"type": "function", "function": function}]
@@ -146,4 +148,4 @@ def _thinking(template: str, place: object) -> Thinking:
 
 
 def chat_style(template: str, place: object) -> ChatStyle:
-    return ChatStyle(_thinking(template, place), _tool_calls(template))
+    return ChatStyle(_thinking(template, place), tool_call_syntax(template))

@@ -11,6 +11,10 @@ from .config_schema import RopeSections, up_to
 from .files import Json, read_optional_json
 from .validation import DEFAULT_IF_EMPTY, Section, Validator
 
+VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
+PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+PLACEHOLDERS = {kind: VISION_START + pad + VISION_END for kind, pad in PADS.items()}
+
 _COPY = "copy it from the model that this one was made from"
 # As released. Exports often leave out the processors' files.
 _PIXELS = {"image": (65536, 16777216), "video": (4096, 25165824)}

@@ -1,5 +1,8 @@
+import os
+
 import click
 
+from ..api.media import DOMAINS_VARIABLE, PATH_VARIABLE
 from ..commands.serve import engines as serving
 from ..hosts.options.values import Backend
 from .host_flags import flag_names, flag_values, split_checkpoint
@@ -15,15 +18,36 @@ from .options import checkpoint_source, switch_options
 )
 @click.option("--host", default="localhost", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option(
+    "--allowed_media_domains",
+    metavar="NAMES",
+    multiple=True,
+    help=f"Hosts that requests may name images on, with commas between them. Sets {DOMAINS_VARIABLE}.",
+)
+@click.option(
+    "--allowed_local_media_path",
+    metavar="FOLDER",
+    help=f"A folder that requests may name images in. Sets {PATH_VARIABLE}.",
+)
 @switch_options
-def serve(words: tuple[str, ...], backend: str | None, host: str, port: int) -> None:
-    """Serve CKPT over the OpenAI API.
+def serve(
+    words: tuple[str, ...],
+    backend: str | None,
+    host: str,
+    port: int,
+    allowed_media_domains: tuple[str, ...],
+    allowed_local_media_path: str | None,
+) -> None:
+    """Serve CKPT over OpenAI's and Anthropic's APIs.
 
-    Where TensorRT-LLM is installed, this runs `check`, adds parsers and safe defaults, and runs
+    Where TensorRT-LLM is installed, this runs `check`, adds safe defaults, and runs
     `trtllm-serve` with all other flags. Elsewhere it runs the embedded engine.
     """
     word, flags = split_checkpoint(words)
     source = checkpoint_source(word)
+    media = {DOMAINS_VARIABLE: ",".join(allowed_media_domains), PATH_VARIABLE: allowed_local_media_path}
+    os.environ.update({variable: value for variable, value in media.items() if value})
+    serving.check_media_policy(backend)
     if backend == Backend.LLAMA_CPP.value:
         from ..commands.serve.llama_cpp import serve_with_llama_cpp
 
@@ -35,4 +59,5 @@ def serve(words: tuple[str, ...], backend: str | None, host: str, port: int) -> 
         added = prepare_launch(source, backend, flag_values(flags))
         serving.hand_over(source, backend, host, port, [*flags, *added])
     else:
-        serving.serve_embedded(source, host, port, ignored=flag_names(flags))
+        ignored = [flag for flag in flag_names(flags) if flag not in serving.EMBEDDED_FLAGS]
+        serving.serve_embedded(source, host, port, flag_values(flags).get(("chat_template",)), ignored)

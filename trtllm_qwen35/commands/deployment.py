@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import Checkpoint, hub
-from ..checkpoint.chat_template import ChatStyle, chat_style, find_template, read_template_file
+from ..checkpoint.chat_template import ChatStyle, chat_style, find_template, given_template
 from ..checkpoint.checkpoint import read_checkpoint
 from ..checkpoint.downloads import broken_tokenizer_files, is_skeleton
 from ..checkpoint.files import find_folder, is_hub_id
@@ -133,11 +133,8 @@ def _installation(target: Target) -> Iterator[Finding]:
 
 
 def read_style(request: ServingRequest, folder: Path) -> tuple[ChatStyle | None, list[Finding]]:
-    """`--chat_template` is a file, or the template itself."""
     try:
-        template = request.chat_template or find_template(folder)
-        if request.chat_template and os.path.isfile(request.chat_template):
-            template = read_template_file(Path(request.chat_template))
+        template = given_template(request.chat_template) if request.chat_template else find_template(folder)
         if template is None:
             fix = "copy chat_template.jinja from the model that this one was made from"
             return None, [

@@ -68,6 +68,13 @@ class HostCapabilities:
     weight_only_nvfp4: bool | None
     """It has kernels for NVFP4 with 16-bit activations."""
     nvfp4_head_on_sm120: bool | None
+    penalties: bool | None
+    """Its default sampler applies the three penalties and `min_p`."""
+    penalties_with_drafts: bool | None
+    grammars_with_drafts: bool | None
+    """Before, xgrammar beside MTP or EAGLE3 could deadlock the warm-up."""
+    generation_config: bool | None
+    """It has an option to take unset sampling fields from generation_config.json."""
 
     @property
     def mtp_length_key(self) -> str:
@@ -116,6 +123,10 @@ SINCE = {
     "marlin_for_moe": Since.of("1.3.0rc25", "PR 17293", earliest="1.3.0rc24"),
     "weight_only_nvfp4": Since.of("1.3.0rc25", "PR 16511", earliest="1.3.0rc24"),
     "nvfp4_head_on_sm120": Since.of("1.3.0rc26", "PR 17976", earliest="1.3.0rc25"),
+    "penalties": Since.of("1.3.0rc24", "PR 16485, PR 16590"),
+    "generation_config": Since.of("1.3.0rc24", "PR 17213"),
+    "penalties_with_drafts": Since.of("1.3.0rc25", "PR 17701"),
+    "grammars_with_drafts": Since.of("1.3.0rc29", "PR 19455", earliest="1.3.0rc28"),
     "eagle3_without_attention_dp": Since.of("1.3.0rc29", "issue 18449, PR 19018", earliest="1.3.0rc27"),
 }
 AUTODEPLOY_REMOVED = Since.of("1.3.0rc29", "PR 19028")

@@ -10,6 +10,7 @@ class Patch(NamedTuple):
     symbol: str
     wrapper: str = ""
     """`module:function` under `backends`. Empty for one that is wrapped later, once it is in use."""
+    later_hosts_only: bool = False
 
 
 class BackendPatches(NamedTuple):
@@ -20,7 +21,10 @@ class BackendPatches(NamedTuple):
     @property
     def required(self) -> list[str]:
         """Were one of these renamed, our change would be skipped without an error."""
-        return [*self.overridden, *(patch.symbol for patch in self.patches if patch.wrapper)]
+        return [
+            *self.overridden,
+            *(patch.symbol for patch in self.patches if patch.wrapper and not patch.later_hosts_only),
+        ]
 
 
 _QWEN3_NEXT = "_torch.models.modeling_qwen3_next"
@@ -40,17 +44,20 @@ PYTORCH = BackendPatches(
         Patch(
             f"{_EXECUTOR}.model_loader:ModelLoader._load_and_validate_config", "pytorch.config:verify_config"
         ),
-        Patch("llmapi.llm:BaseLLM.__init__", "serving.server:adopt"),
-        Patch("llmapi.llm:BaseLLM.generate_async", "serving.server:submit"),
+        Patch(f"{_EXECUTOR}.py_executor:PyExecutor.__init__", "worker:set_up_executor"),
+        Patch(f"{_EXECUTOR}.py_executor:PyExecutor._validate_request", "sampling.executor:detach_settings"),
+        Patch(f"{_EXECUTOR}.py_executor:PyExecutor._event_loop_wrapper", "worker:note_death"),
+        Patch("executor.base_worker:AwaitResponseHelper.__call__", "worker:answer_after_death"),
+        Patch("llmapi.llm:BaseLLM.generate_async", "serving.media_gate:refuse_unseen_media"),
+        Patch(
+            "llmapi.llm:BaseLLM.preprocess", "serving.media_gate:refuse_unseen_media", later_hosts_only=True
+        ),
         Patch(
             "llmapi.llm_utils:ModelLoader._update_from_hf_quant_config", "pytorch.front_end:read_quantization"
         ),
         Patch("llmapi.llm:BaseLLM._build_model", "pytorch.front_end:check_and_configure"),
-        Patch("llmapi.llm:BaseLLM._prepare_sampling_params", "llm_api:adjust_sampling"),
+        Patch("llmapi.llm:BaseLLM._prepare_sampling_params", "sampling.front_end:prepare_sampling"),
         Patch("llmapi.tokenizer:TransformersTokenizer.from_pretrained", "llm_api:read_tokenizer"),
-        Patch("serve.openai_server:OpenAIServer.__init__"),
-        Patch("serve.openai_server:parse_chat_messages_coroutines"),
-        Patch("serve.postprocess_handlers:ChatPostprocArgs.from_request"),
     ),
     overridden=(
         f"{_QWEN3_NEXT}:Qwen3NextForCausalLM",
@@ -64,12 +71,21 @@ PYTORCH = BackendPatches(
     ),
 )
 
+SERVER = BackendPatches(
+    patches=(Patch("serve.openai_server:OpenAIServer.__init__", "serving.server:add_routes"),),
+    overridden=(
+        "serve.openai_server:OpenAIServer._extract_metrics",
+        "serve.responses_utils:get_steady_clock_now_in_seconds",
+        "inputs.utils:load_video",
+    ),
+)
+
 _AUTODEPLOY = "_torch.auto_deploy"
 AUTODEPLOY = BackendPatches(
     patches=(
         Patch(f"{_AUTODEPLOY}.llm:LLM.__init__", "autodeploy.front_end:check_and_configure"),
         Patch(f"{_AUTODEPLOY}.llm:LLM._check_arguments", "autodeploy.front_end:refuse_long_prompt"),
-        Patch(f"{_AUTODEPLOY}.llm:LLM._prepare_sampling_params", "llm_api:adjust_sampling"),
+        Patch(f"{_AUTODEPLOY}.llm:LLM._prepare_sampling_params", "sampling.front_end:prepare_sampling"),
         Patch(f"{_AUTODEPLOY}.llm:DemoLLM.__init__", "autodeploy.front_end:check_and_configure"),
         Patch(
             f"{_AUTODEPLOY}.shim.ad_executor:ADEngine._prepare_inputs",
@@ -87,4 +103,6 @@ AUTODEPLOY = BackendPatches(
     ),
 )
 
-PATCHED = tuple(patch.symbol.replace(":", ".") for patch in (*PYTORCH.patches, *AUTODEPLOY.patches))
+PATCHED = tuple(
+    patch.symbol.replace(":", ".") for patch in (*PYTORCH.patches, *SERVER.patches, *AUTODEPLOY.patches)
+)

@@ -1,4 +1,4 @@
-"""The host's reasoning and tool parsers that match a chat template.
+"""A native host's reasoning and tool parsers that match a chat template. Our own routes need none.
 
 The model type can't decide this: Qwen3.5's small and large models ship different templates.
 """
@@ -6,10 +6,7 @@ The model type can't decide this: Qwen3.5's small and large models ship differen
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..changes import (
-    CLASSIC_RELEASE,
-    use_flag,
-)
+from ..changes import use_flag
 from ..checkpoint.chat_template import ChatStyle, Thinking, ToolCalls
 from ..findings import Finding, error, note
 from ..hosts.capabilities import HostCapabilities
@@ -31,45 +28,55 @@ class Parsers:
 
 
 def choose_parsers(style: ChatStyle, host: HostCapabilities) -> Parsers:
+    if not host.native:
+        return Parsers()
     reasoning = None
-    if style.thinking is Thinking.OPEN:  # only the first follows a request's enable_thinking
-        reasoning = "nano-v3" if host.nano_v3_parser else "deepseek-r1"
-    elif style.thinking is not Thinking.NONE and host.qwen3_parser:
-        reasoning = "qwen3"
-    return Parsers(reasoning, _TOOL_PARSERS.get(style.tool_calls) if host.tool_parsers else None)
+    if style.thinking is not Thinking.NONE:  # Only nano-v3 follows a request's enable_thinking.
+        reasoning = "nano-v3" if style.thinking is Thinking.OPEN else "qwen3"
+    return Parsers(reasoning, _TOOL_PARSERS.get(style.tool_calls))
+
+
+def _unknown_to_the_host(given: Parsers, host: HostCapabilities) -> Iterator[Finding]:
+    """Our routes ignore the flags, but `trtllm-serve` still reads them."""
+    known = {"qwen3_5": host.qwen3_5_parser, "qwen3": host.qwen3_parser, "nano-v3": host.nano_v3_parser}
+    if host.release and not known.get(given.reasoning or "", True):
+        message = f"{host} has no parser {given.reasoning}, and none is needed"
+        yield error("reasoning-parser", message, use_flag("reasoning_parser", None), forceable=True)
+    if given.tool and not host.tool_parsers:
+        yield error(
+            "tool-parser", f"{host} has no --tool_parser, and none is needed", use_flag("tool_parser", None)
+        )
 
 
 def check_parsers(style: ChatStyle, given: Parsers, host: HostCapabilities) -> Iterator[Finding]:
+    if not host.native:
+        yield from _unknown_to_the_host(given, host)
+        return
     right, opened = choose_parsers(style, host), style.thinking is Thinking.OPEN
+    fix = use_flag("reasoning_parser", right.reasoning)
     if given.reasoning in (_WAIT_FOR_THE_TAG if opened else _START_IN_REASONING):
         harm = "reasoning would leak into `content`" if opened else "whole answers would arrive as reasoning"
-        fix = use_flag("reasoning_parser", right.reasoning)
-        when = "unless every request switches enable_thinking" if host.native else "outside chat completions"
-        message = f"{style.thinking.value}; with the parser {given.reasoning}, {harm}, {when}"
-        yield error("reasoning-parser", message, fix, forceable=True)
-    elif given.reasoning == "qwen3_5" and host.release and not host.qwen3_5_parser:
-        message = f"{host} has no parser qwen3_5"
-        yield error(
-            "reasoning-parser", message, use_flag("reasoning_parser", right.reasoning), forceable=True
+        message = (
+            f"{style.thinking.value}; with the parser {given.reasoning}, {harm}, "
+            "unless every request switches enable_thinking"
         )
-    elif opened and host.native and given.reasoning in ("qwen3_5", "deepseek-r1"):
+        yield error("reasoning-parser", message, fix, forceable=True)
+    elif given.reasoning == "qwen3_5" and not host.qwen3_5_parser:
+        yield error("reasoning-parser", f"{host} has no parser qwen3_5", fix, forceable=True)
+    elif opened and given.reasoning in ("qwen3_5", "deepseek-r1"):
         message = (
             f"with the parser {given.reasoning}, a request that turns enable_thinking off may get "
             "its whole answer as reasoning"
         )
-        yield note("reasoning-parser", message, f"--reasoning_parser {right.reasoning}")
+        yield note("reasoning-parser", message, fix.text)
     elif right.reasoning and not given.reasoning:
-        message = style.thinking.value
-        if host.native and not opened:
-            message += ". A request that turns it on may be parsed wrongly"
-        yield note("reasoning-parser", message, f"--reasoning_parser {right.reasoning}")
+        message = style.thinking.value + (
+            "" if opened else ". A request that turns it on may be parsed wrongly"
+        )
+        yield note("reasoning-parser", message, fix.text)
 
-    wanted = _TOOL_PARSERS.get(style.tool_calls)
-    if wanted and not right.tool:
-        message = f"{host} parses no tool calls: they arrive as text"
-        yield (error if given.tool else note)("tool-parser", message, CLASSIC_RELEASE)
-    elif wanted and not given.tool:
-        yield note("tool-parser", style.tool_calls.value, f"--tool_parser {wanted}")
-    elif wanted and given.tool != wanted and not (given.tool == "auto" and wanted == "qwen3"):
+    if right.tool and not given.tool:
+        yield note("tool-parser", style.tool_calls.value, f"--tool_parser {right.tool}")
+    elif right.tool and given.tool != right.tool and (given.tool, right.tool) != ("auto", "qwen3"):
         message = f"{style.tool_calls.value}; with the parser {given.tool} they would be lost"
-        yield error("tool-parser", message, use_flag("tool_parser", wanted), forceable=True)
+        yield error("tool-parser", message, use_flag("tool_parser", right.tool), forceable=True)

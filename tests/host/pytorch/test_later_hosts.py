@@ -93,16 +93,32 @@ def test_a_dtype_leaves_the_format_by_which_later_hosts_find_the_input_processor
     assert host.call(_format_with_a_dtype, made("dense-text-fp8")) == "HF"
 
 
-def _gate_of_a_server_with_a_generator():
-    from trtllm_qwen35.backends.serving.server import _start_server
+def _as_from_rc5(folder):
+    """The server's first argument is `generator`, and `LLM.preprocess` prepares the settings a first time."""
+    import fastapi
+    from tensorrt_llm import SamplingParams
 
-    server = SimpleNamespace(model_config=SimpleNamespace())
-    _start_server(lambda _, generator: None, server, generator=SimpleNamespace(_qwen35_gate="gate"))
-    return vars(server.model_config)
+    from trtllm_qwen35.backends.serving.media_gate import refuse_unseen_media
+    from trtllm_qwen35.backends.serving.server import add_routes
+
+    def construct(server, generator, model):
+        server.generator, server.model, server.app = generator, model, fastapi.FastAPI()
+
+    with loaded(folder) as engine:
+        llm, server = engine.llm, SimpleNamespace()
+        add_routes(construct, server, generator=llm, model="served")
+        once = llm._prepare_sampling_params(SamplingParams(presence_penalty=1.5))
+        (attachment,) = llm._prepare_sampling_params(once).logits_processor
+        with pytest.raises(RuntimeError, match="media-refused"):
+            refuse_unseen_media(
+                lambda *_: None, llm, {"prompt": "Hi", "multi_modal_data": {"image": [0]}}, once
+            )
+        return [route.path for route in server.app.routes], attachment.sampling.presence_penalty
 
 
-def test_the_media_gate_reaches_a_server_that_calls_its_llm_a_generator(host):
-    assert host.call(_gate_of_a_server_with_a_generator) == {"_qwen35_gate": "gate"}
+def test_our_routes_and_sampler_fit_the_server_of_rc5(host):
+    paths, penalty = host.call(_as_from_rc5, made("dense-text-fp8"))
+    assert "/v1/messages" in paths and penalty == 1.5
 
 
 def _slots_asked_for(cache_source):

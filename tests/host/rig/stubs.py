@@ -44,7 +44,6 @@ UNUSED = (
     "sentencepiece",
     "soundfile",
     "torchvision",
-    "xgrammar",
 )
 
 _objects = {}
@@ -129,7 +128,6 @@ def install():
     for module in _RAW_REFERENCES:  # its classes are subscripted in annotations
         provide(f"{module}.ref", weakref.ref)
         provide(f"{module}.ReferenceType", weakref.ref)
-    provide("xgrammar.structural_tag.Format", dict)  # a field's type in the server's protocol
     provide("tensorrt.__version__", "10.13.0")
     provide("tensorrt_llm.bindings.steady_clock_now", _steady_clock_now)
 

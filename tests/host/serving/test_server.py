@@ -87,9 +87,7 @@ def test_concurrent_requests_get_the_replies_that_they_get_alone(client, tree, b
 
 
 def test_logprobs_are_the_oracles(client, tree, backend, oracle):
-    if not releases.completions_give_logprobs(tree):
-        pytest.skip("this release refuses logprobs on /v1/completions")
-    ids = prompt(75)
+    ids = prompt(75 if releases.chunks_prompts(tree, backend) else 25)
     choice = complete(client, ids, logprobs=1)
     tokens = choice["token_ids"]
     wanted = logprobs_along(oracle, ids, tokens)[range(6), tokens].tolist()

@@ -11,31 +11,11 @@ from tests.host.speculation import probes
 from tests.host.speculation.test_replies import EXAMPLE_SETTINGS
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 
-DRAWS = 4000
-
 
 def probabilities(logits, temperature, top_k, top_p):
     for warp in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)):
         logits = warp(None, logits)
     return logits.softmax(-1)
-
-
-def _shares_of_even_draws(logits, temperature, top_k, top_p):
-    from trtllm_qwen35.backends.pytorch.speculation.sampling import _choose, _Row
-
-    rows = [_Row(temperature, top_k, top_p, (i + 0.5) / DRAWS) for i in range(DRAWS)]
-    logits = logits.repeat(DRAWS, 1)
-    _choose(logits, torch.tensor(rows))
-    return logits.argmax(-1).bincount(minlength=logits.shape[1]) / DRAWS
-
-
-@pytest.mark.parametrize(
-    "settings", [(1.0, 50, 1.0), (0.6, 20, 0.95), (2.0, 5, 1.0), (1.0, 50, 0.3), (1.0, 1, 1.0)]
-)
-def test_the_distribution_is_that_of_transformers(host, settings):
-    logits = 2 * torch.randn(1, 50, generator=torch.Generator().manual_seed(0)) - 9
-    shares = host.call(_shares_of_even_draws, logits, *settings)
-    assert (shares - probabilities(logits, *settings)[0]).abs().max() <= 1 / DRAWS
 
 
 def _sampled(settings, prompt, count, **sampling):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tensorrt_llm._torch.auto_deploy.llm import DemoLLM
 from tensorrt_llm._torch.auto_deploy.llm_args import LlmArgs
 
 from ...checkpoint import cached_checkpoint
@@ -12,8 +13,8 @@ from ...findings import Finding, error, log, note, warning
 from ...hosts.options.arguments import Arguments
 from ...hosts.options.values import KV, Backend, Key
 from ...planning.plan import Plan
-from ..front_end import admit, changed_arguments, plan_here
-from ..llm_api import Tokens
+from ..front_end import admit, changed_arguments, plan_here, replaced_features
+from ..llm_api import OurModel, our_model
 from ..model_types import register_model_types
 from . import factory
 from .routing import our_folder
@@ -86,8 +87,10 @@ def _configure(llm: Any, folder: Path, given: Json) -> None:
     }
     given["model_kwargs"] = {**args.model_kwargs, factory.OPTIONS_KEY: for_workers}
     given["model_factory"] = factory.NAME
-    llm._qwen35_tokens = Tokens.of(plan)
-    llm._qwen35_longest_prompt = None if options.chunked_prefill else options.max_num_tokens
+    uses_our_sampler = not plan.target.host.native and not isinstance(llm, DemoLLM)
+    if uses_our_sampler:
+        given |= changed_arguments(args, replaced_features(args))
+    llm._qwen35 = OurModel.of(plan, args, uses_our_sampler)
 
 
 def check_and_configure(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> None:
@@ -107,7 +110,10 @@ def refuse_long_prompt(
     original: Callable[..., Any], llm: Any, prompt_len: int, *args: Any, **kwargs: Any
 ) -> Any:
     """The host checks this for its PyTorch backend only, and its scheduler can't place such a prompt."""
-    longest = getattr(llm, "_qwen35_longest_prompt", None)
-    if longest is not None and prompt_len > longest:
-        raise ValueError(f"the prompt has {prompt_len} tokens, and max_num_tokens is {longest}")
+    if model := our_model(llm):
+        options = model.plan.target.options
+        if not options.chunked_prefill and prompt_len > options.max_num_tokens:
+            raise ValueError(
+                f"the prompt has {prompt_len} tokens, and max_num_tokens is {options.max_num_tokens}"
+            )
     return original(llm, prompt_len, *args, **kwargs)

@@ -12,11 +12,6 @@ from tensorrt_llm._torch.auto_deploy.custom_ops import attention_interface
 from . import ops
 
 
-def watch(caches: Any) -> None:
-    """Mark a `CachedSequenceInterface` as that of our model."""
-    caches._qwen35_watched = True
-
-
 def _clear_state(caches: Any, row: int) -> None:
     tensors = caches.named_args
     slot = tensors["slot_idx"][row : row + 1].long()
@@ -29,7 +24,7 @@ def prepare_inputs(
     original: Callable[..., Any], engine: Any, scheduled_requests: Any, *args: Any, **kwargs: Any
 ) -> Any:
     caches = engine.cache_seq_interface
-    if not getattr(caches, "_qwen35_watched", False):
+    if not hasattr(caches, "qwen35_vocab_size"):
         return original(engine, scheduled_requests, *args, **kwargs)
     # In place, because the sampler finds each request's logits by this order.
     scheduled_requests.context_requests.sort(key=lambda request: request.context_chunk_size == 1)

@@ -7,7 +7,7 @@ from tensorrt_llm._torch.auto_deploy.transform.interface import BaseTransform, T
 from tensorrt_llm._torch.auto_deploy.transform.library.kvcache import InsertCachedAttention
 
 from ...findings import first_few, refusal
-from . import one_token_prompts, ops, state
+from . import ops, state
 from .factory import Qwen35Factory
 
 _STATELESS = (
@@ -30,12 +30,12 @@ class CacheDeltaRule(InsertCachedAttention):
 class RequireCaches(BaseTransform):
     """A stateless op gives a right first token and wrong ones after it, with no error."""
 
-    def _apply(self, gm: Any, caches: Any, *context: Any) -> tuple[Any, Any]:
+    def _apply(self, gm: Any, caches: Any, factory: Any, *context: Any) -> tuple[Any, Any]:
         called = {str(node.target).removesuffix(".default") for node in gm.graph.nodes}
         if left := [name for name in _STATELESS if name in called]:
             fix = "enable the insert_cached_* entries under `transforms`, or use --backend pytorch"
             raise refusal("state-uncached", f"AutoDeploy gave no cache to {first_few(left)}", fix)
-        one_token_prompts.watch(caches)
+        caches.qwen35_vocab_size = factory.vocab_size_padded  # The worker knows our model by this.
         return gm, TransformInfo(skipped=True, num_matches=0, is_clean=True, has_valid_shapes=True)
 
 

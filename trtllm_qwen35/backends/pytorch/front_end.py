@@ -13,8 +13,8 @@ from ...hosts.options.arguments import Arguments
 from ...hosts.options.values import KV, Backend
 from ...planning.defaults import Default
 from ...planning.plan import Plan
-from .. import llm_api
-from ..front_end import admit, changed_arguments, plan_here
+from ..front_end import admit, changed_arguments, plan_here, replaced_features
+from ..llm_api import OurModel, require_tokenizer
 from ..tower import tower_class
 from .config import ConfigLoader
 from .speculation.front_end import configure as configure_speculation
@@ -29,7 +29,7 @@ def read_quantization(original: Callable[..., Any], loader: Any) -> Any:
 
 
 def _configure(args: Any, plan: Plan, defaults: list[Default]) -> None:
-    changes = [(default.key, default.value) for default in defaults]
+    changes = [*((default.key, default.value) for default in defaults), *replaced_features(args)]
     changes.append(((KV, "dtype"), "fp8" if plan.fp8_kv_cache else "auto"))
     for name, value in changed_arguments(args, changes).items():
         setattr(args, name, value)
@@ -58,6 +58,7 @@ def check_and_configure(original: Callable[..., Any], llm: Any) -> None:
     defaults = admit(plan, findings)
     if plan.loads_vision:
         tower_class()
-    llm_api.set_up_tokens(llm, plan)
+    require_tokenizer(args, plan)
+    llm._qwen35 = OurModel.of(plan, args)
     _configure(args, plan, defaults)
     configure_speculation(args, plan)

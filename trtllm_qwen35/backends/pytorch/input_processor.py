@@ -7,7 +7,7 @@ import torch
 from tensorrt_llm.inputs.registry import DefaultInputProcessor
 
 from ...checkpoint import cached_checkpoint
-from ..media import prepare_prompt, with_limits
+from ..media import PREPARED, prepare_prompt, with_limits
 from ..tower import tower_of
 
 MEDIA = "qwen35_media"
@@ -38,10 +38,13 @@ class InputProcessor:
         media = inputs.get("multi_modal_data") or {}
         if all(isinstance(items, list | tuple) and not items for items in media.values()):
             return self._text(inputs, sampling_params)
-        config = with_limits(self._vision, inputs.get("mm_processor_kwargs") or {})
-        prompt = prepare_prompt(
-            inputs["prompt"], media, config, lambda text: self._text({"prompt": text}, sampling_params)[0]
-        )
+        if PREPARED in media:  # Our routes do this work off the event loop.
+            (prompt,) = media[PREPARED]
+        else:
+            config = with_limits(self._vision, inputs.get("mm_processor_kwargs") or {})
+            prompt = prepare_prompt(
+                inputs["prompt"], media, config, lambda text: self._text({"prompt": text}, sampling_params)[0]
+            )
         data = {
             "mrope_config": mrope_config(prompt.positions),
             MEDIA: {"rows": prompt.rows, "patches": prompt.patches, "grids": prompt.grids},

@@ -82,6 +82,7 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         ):
             super().__init__(model_config)
         self.plan, self.loaded = plan, False
+        self.qwen35_vocab_size = config.vocab_size
         self.speculation = self._set_up_speculation()
         for layer in (*self.model.layers, *(self.mtp.layers if plan.loads_mtp else ())):
             # Each block sums its own output over the ranks. Fusion would leave that to the next

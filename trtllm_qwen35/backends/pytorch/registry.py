@@ -8,7 +8,7 @@ from tensorrt_llm.inputs.registry import (
 )
 
 from ...checkpoint.config import ARCHITECTURES, MODEL_TYPES
-from ..media import PLACEHOLDERS
+from ...checkpoint.vision_config import PLACEHOLDERS
 from ..model_types import register_model_types
 from . import config
 from .input_processor import InputProcessor

@@ -1,1 +1,1 @@
-"""What the OpenAI server of a classic host needs for this family, on both of its backends."""
+"""Our API in the server of a classic host, on both of its backends."""

@@ -6,17 +6,19 @@ import socket
 from importlib.util import find_spec
 
 from ...checkpoint import cached_checkpoint
+from ...checkpoint.chat_template import given_template
 from ...checkpoint.files import find_folder, first_line
+from ...checkpoint.generation_config import read_generation_config
 from ...findings import Qwen35Error, log, refusal, warning
 from ...planning.vision import why_no_images
+from ...sampling.vocabulary import VocabularySource, cached_vocabulary
 from ..tower import tower_class
 from .chat import best_device
 from .model import check_checkpoint, load_model, require_transformers
-from .tokenizer import open_tokenizer
 from .vision import ImageReader
 
-_PACKAGES = ("starlette", "uvicorn")
-_SECONDS_TO_FINISH = 5
+_PACKAGES = ("prometheus_client", "starlette", "uvicorn")
+_SECONDS_TO_SEND = 2
 
 
 def require_packages() -> None:
@@ -46,13 +48,14 @@ def _check_address(host: str, port: int) -> None:
         raise refusal("address-unavailable", message, "choose another --port or --host")
 
 
-def serve(source: str, host: str, port: int) -> None:
+def serve(source: str, host: str, port: int, chat_template: str | None = None) -> None:
     """Serve until stopped. The port opens once the model has loaded."""
     require_packages()
     import uvicorn
 
-    from .api.app import make_app
-    from .api.engine import Engine
+    from ...api.routes import make_app
+    from ...api.service import Service
+    from .generator import EmbeddedGenerator
 
     _check_address(host, port)
     checkpoint = cached_checkpoint(find_folder(source))
@@ -60,8 +63,11 @@ def serve(source: str, host: str, port: int) -> None:
     no_images = why_no_images(checkpoint, plan.target)
     if not no_images:
         tower_class()
-    tokenizer = open_tokenizer(checkpoint.folder)
-    if not tokenizer.chat_template:
+    defaults, config = read_generation_config(checkpoint.folder), checkpoint.config
+    tokens = VocabularySource(str(checkpoint.folder), config.vocab_size, checkpoint.stop_token_ids)
+    vocabulary = cached_vocabulary(tokens)
+    template = given_template(chat_template) if chat_template else vocabulary.chat_template
+    if not template:
         message = "there is no chat template, so chat requests will fail"
         fix = "for a chat model, copy chat_template.jinja from the original"
         log([warning("template-missing", message, fix, checkpoint.folder)])
@@ -69,8 +75,11 @@ def serve(source: str, host: str, port: int) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         model = load_model(checkpoint.folder, device=best_device())
-        engine = Engine(source, checkpoint, model, tokenizer, no_images or ImageReader(checkpoint, model))
-        uvicorn.run(make_app(engine), host=host, port=port, timeout_graceful_shutdown=_SECONDS_TO_FINISH)
+        images = no_images or ImageReader(checkpoint, model)
+        generator = EmbeddedGenerator(model, tokens, config.longest_context, images)
+        service = Service(source, generator, vocabulary, defaults, template)
+        patience = service.shutdown_seconds + _SECONDS_TO_SEND
+        uvicorn.run(make_app(service), host=host, port=port, timeout_graceful_shutdown=patience)
     except KeyboardInterrupt:
         return
     except Qwen35Error:

@@ -1,37 +1,17 @@
 """Images on the embedded engine: the text model, with the tower's embeddings and mRoPE's positions put in."""
 
-import base64
 import contextlib
-import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from ...api.generator import Prompt
 from ...checkpoint import Checkpoint
-from ...checkpoint.files import first_line
 from ...checkpoint.vision_config import VisionConfig
-from ...findings import refusal
 from ..media import continued, prepare_prompt
 from ..tower import embed_media, load_tower, tower_of
-from .generation import Prompt
-
-
-def decode_image(url: str | None) -> Any:
-    """Only from the request itself: this server opens no file and no address that a client names."""
-    from PIL import Image, ImageOps
-
-    fix = "send the image in the request, as data:image/png;base64,..."
-    if not url or not url.startswith("data:"):
-        raise refusal("media-invalid", "the embedded engine takes images only as data URLs", fix)
-    try:
-        data = io.BytesIO(base64.b64decode(url.partition(",")[2]))
-        stored = Image.open(data, formats=("PNG", "JPEG", "WEBP", "GIF", "BMP"))
-        image = ImageOps.exif_transpose(stored).convert("RGBA")
-    except Exception as cause:  # each of Pillow's decoders has its own
-        raise refusal("media-invalid", f"an image could not be read: {first_line(cause)}", fix) from cause
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
 
 
 @contextlib.contextmanager

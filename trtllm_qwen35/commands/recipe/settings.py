@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 import yaml
 
+from ...changes import as_yaml
 from ...findings import size
-from ...hosts.options.values import Backend
+from ...hosts.options.values import SPECULATION, Backend
 from ...planning.llama_cpp import plan_slots
 from ...planning.memory import estimate_memory
 from ...planning.native_nvfp4 import marlin_settings
+from ...planning.native_requests import request_options
 from ...planning.plan import Plan
 from .search import servable_context, system_bytes
 from .wishes import Goal
@@ -112,6 +114,12 @@ def _caches(plan: Plan, goal: Goal | None) -> Lines:
         yield "  enable_block_reuse: false", "this host keeps no recurrent state for cached blocks"
 
 
+def _request_options(plan: Plan, *section: str) -> Lines:
+    for key, value, reason in request_options(plan.target):
+        if key[:-1] == section:
+            yield f"{key[-1]}: {as_yaml(value)}", reason
+
+
 def _speculation(plan: Plan) -> Lines:
     options = plan.target.options
     if options.speculation:
@@ -122,6 +130,7 @@ def _speculation(plan: Plan) -> Lines:
             yield f"  {line}", "it must have been trained for this model"
         key = "max_draft_len" if options.draft_model else plan.target.host.mtp_length_key
         yield f"  {key}: {options.draft_tokens}", "draft tokens a step"
+        yield from ((f"  {line}", why) for line, why in _request_options(plan, SPECULATION))
 
 
 def _for_llama_cpp(plan: Plan) -> Lines:
@@ -133,7 +142,8 @@ def _for_llama_cpp(plan: Plan) -> Lines:
 def options_file(plan: Plan, goal: Goal | None) -> str:
     lines = list(_parallelism(plan, goal))
     if plan.target.on_host:
-        lines += [*_sizes(plan, goal), *_kernels(plan, goal), *_caches(plan, goal), *_speculation(plan)]
+        lines += [*_sizes(plan, goal), *_kernels(plan, goal), *_request_options(plan)]
+        lines += [*_caches(plan, goal), *_speculation(plan)]
     else:
         lines += _for_llama_cpp(plan)
     return "\n".join(f"{line:<36}  # {why}" if why else line for line, why in lines)

@@ -82,7 +82,12 @@ def _check_server(command: list[str], timeout: float) -> Outcome:
             lines, findings = ["started, and then failed"], list(failed.findings)
         else:
             report = smoke(
-                EXAMPLE_MODEL, url=server.url, max_tokens=MAX_TOKENS, long_prompt=_CHUNK, timeout=timeout
+                EXAMPLE_MODEL,
+                url=server.url,
+                max_tokens=MAX_TOKENS,
+                long_prompt=_CHUNK,
+                timeout=timeout,
+                wait=0,
             )
             lines += [f"smoke {report.verdict}", *map(str, report.agreements)]
             findings += report.findings

@@ -8,11 +8,14 @@ import sysconfig
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ...api.media import MediaPolicy
 from ...findings import Finding, Qwen35Error, log, logger, printable, refusal, warning
 from ...hosts.options.values import Backend
-from ...hosts.source import host_folder
+from ...hosts.source import host_folder, is_native
 
 HOST_COMMAND = "trtllm-serve"
+EMBEDDED_FLAGS = ("--chat_template", "--reasoning_parser", "--tool_parser")
+"""The host's flags that the embedded engine takes too. It parses replies whatever the last two say."""
 _COMMAND_FIX = f"put {HOST_COMMAND} on PATH, or install TensorRT-LLM again"
 
 
@@ -27,6 +30,15 @@ def uses_host(backend: str | None) -> bool:
     message = f"--backend {backend} needs TensorRT-LLM, which {sys.executable} does not have"
     fix = "install this package beside TensorRT-LLM, or pass --backend transformers for the embedded engine"
     raise refusal("host-missing", message, fix)
+
+
+def check_media_policy(backend: str | None) -> None:
+    """Only our own routes can keep to it."""
+    is_theirs = backend == Backend.LLAMA_CPP.value or (backend != Backend.TRANSFORMERS.value and is_native())
+    if MediaPolicy.from_environment() != MediaPolicy() and is_theirs:
+        message = "this engine's own server reads media, and can't be limited to allowed domains or a folder"
+        fix = "leave out --allowed_media_domains and --allowed_local_media_path, and limit it with a firewall"
+        raise refusal("option-invalid", message, fix)
 
 
 def host_command() -> str:
@@ -61,7 +73,9 @@ def why_embedded_cannot_serve() -> Finding | None:
     return None
 
 
-def serve_embedded(source: str, host: str, port: int, ignored: Sequence[str]) -> None:
+def serve_embedded(
+    source: str, host: str, port: int, chat_template: str | None, ignored: Sequence[str]
+) -> None:
     why = "" if host_folder() else ", which is not installed"
     logger.info("engine: embedded (Transformers), not TensorRT-LLM%s", why)
     if ignored:
@@ -69,4 +83,4 @@ def serve_embedded(source: str, host: str, port: int, ignored: Sequence[str]) ->
         log([warning("flags-ignored", message, "leave them out, or serve with TensorRT-LLM")])
     from ...backends.transformers.server import serve
 
-    serve(source, host, port)
+    serve(source, host, port, chat_template)

@@ -1,15 +1,20 @@
 """Before `serve` hands over: the check, and the flags that the user should have passed."""
 
+import copy
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
+
 from ...checks.speculation import SAVE_STATE
-from ...findings import Finding, Qwen35Error, Severity, log, stop_on_errors
+from ...findings import Finding, Qwen35Error, Severity, log, note, stop_on_errors
 from ...hosts.options.file import OptionsFile, read_options
 from ...hosts.options.values import Backend, Key
 from ...planning.defaults import fitting_batch_size, fitting_memory_fraction
 from ...planning.kv_cache import why_no_fp8
+from ...planning.native_requests import request_options
 from ...planning.parsers import Parsers, choose_parsers
 from ...planning.plan import Plan
 from ...planning.target import Switches
@@ -44,6 +49,21 @@ def _safe_defaults(request: ServingRequest, plan: Plan) -> Iterator[tuple[Key, o
         yield ("enable_chunked_prefill",), True
 
 
+def _request_option_flags(file: OptionsFile, plan: Plan) -> list[str]:
+    """The host has no flags for these options, so it gets a copy of the user's file with them added."""
+    values = copy.deepcopy(file.values)
+    for (*sections, name), value, reason in request_options(plan.target):
+        section = values.get(sections[0]) if sections else values
+        if isinstance(section, dict) and name not in section:
+            section[name] = value
+            log([note("default-applied", f"{name} is {value}, {reason}", f"set {name} to choose")])
+    if values == file.values:
+        return []
+    with tempfile.NamedTemporaryFile("w", prefix="trtllm-qwen35-", suffix=".yaml", delete=False) as copied:
+        yaml.safe_dump(values, copied)
+    return ["--extra_llm_api_options", copied.name]  # Of a flag that is given twice, the last counts.
+
+
 def serving_request(source: str, backend: str | None, given: dict[Key, str]) -> ServingRequest:
     config = given.get(("config",))
     file = read_options(Path(config)) if config else OptionsFile()
@@ -65,7 +85,7 @@ def _check_with_additions(request: ServingRequest) -> tuple[list[str], tuple[Fin
         request = replace(request, flags=request.flags | defaults)
         findings = with_tried_fixes(request, checkpoint, target).findings
     words = (f"--{key[-1]}" if value is True else f"--{key[-1]}={value}" for key, value in defaults.items())
-    return [*parsers.flags(), *words], findings
+    return [*parsers.flags(), *words, *_request_option_flags(request.file, as_given.plan)], findings
 
 
 def prepare_launch(source: str, backend: str | None, given: dict[Key, str]) -> list[str]:

@@ -46,6 +46,6 @@ def create_for_drafts(create: Callable[[], Any], model_engine: Any) -> Any:
     for layer in layers:
         layer.replay = replay
     model.speculation.start(cache, replay)
-    if hasattr(config, "allow_advanced_sampling"):  # `sampling` does that
+    if hasattr(config, "allow_advanced_sampling"):  # Our sampler replaces the host's.
         config.allow_advanced_sampling = False
     return cache

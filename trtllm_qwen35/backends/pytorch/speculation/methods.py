@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ....hosts.patching import replaced
 from ....planning.speculation import MULTI_TOKEN_SMS
+from ...sampling.steps import InsideModel
 from ..steps import Step, listen
 from .metadata import WithDrafts, mark_drafts
 from .replay import Replay
-from .sampling import Sampler
 
 
 def _show_drafts(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -25,6 +25,8 @@ class Method:
     """Made with the model, when no tensor is real yet. The host builds its cache later, and twice."""
 
     replay: Replay
+    sampler: InsideModel | None = None
+    """Only a method that accepts tokens inside the model's step has one."""
 
     def __init__(self, model: Any) -> None:
         model.model.register_forward_pre_hook(_show_drafts, with_kwargs=True)
@@ -40,21 +42,23 @@ class Method:
 class InModel(Method):
     """The host's worker accepts tokens, and drafts the next ones, in the model's forward pass."""
 
+    sampler: InsideModel
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        worker = model.spec_worker
+        worker, self._vocab_size = model.spec_worker, model.config.vocab_size
         worker.forward = functools.partial(self._work, worker.forward)
         worker.sample_and_accept_draft_tokens = functools.partial(
-            self._accept, worker.sample_and_accept_draft_tokens
+            self._accept, inspect.signature(worker.sample_and_accept_draft_tokens)
         )
 
     def start(self, cache: Any, replay: Replay) -> None:
         super().start(cache, replay)
-        self.sampler = Sampler(len(replay.slots), replay.tokens, replay.slots.device)
+        self.sampler = InsideModel(len(replay.slots), self._vocab_size, replay.slots.device, replay.tokens)
         cache.update_mamba_states = lambda *_, **__: None  # the host's commit, from snapshots
 
     def prepare(self, step: Step) -> None:
-        self.sampler.prepare(step)
+        self.sampler.before_step(step.prompts, step.decodes, step.attn_metadata.is_cuda_graph)
         # Host fault: with overlapped steps, its scheduler may count no drafts in a request's first decode.
         # A step that a prompt fills then has too many tokens, which ends the server.
         for request in step.prompts:
@@ -72,10 +76,10 @@ class InModel(Method):
         attn_metadata.use_spec_decoding = mode
         return outputs
 
-    def _accept(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        self.sampler.choose(given["logits"])
-        tokens, accepted = original(*args, **kwargs)
+    def _accept(self, signature: inspect.Signature, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Takes the place of the host's method, whose arguments have another order in each worker."""
+        given = signature.bind(*args, **kwargs).arguments
+        tokens, accepted = self.sampler.accept(given["logits"], given["spec_metadata"].draft_tokens)
         prompts = given["attn_metadata"].num_contexts
         if len(accepted) > prompts:
             self.replay.commit(accepted[prompts:])
