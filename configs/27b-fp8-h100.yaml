@@ -4,7 +4,7 @@
 # and 11,601 in all with a full batch.
 # Save this as opts.yaml, and run:
 #
-#   trtllm-serve CKPT --backend pytorch --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#   trtllm-serve CKPT --backend pytorch --extra_llm_api_options opts.yaml
 #
 # note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
 

@@ -4,7 +4,7 @@
 # and 9,488 in all with a full batch, if every draft is accepted.
 # Save this as opts.yaml, and run:
 #
-#   trtllm-serve nvidia/Qwen3.6-35B-A3B-NVFP4 --backend pytorch --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#   trtllm-serve nvidia/Qwen3.6-35B-A3B-NVFP4 --backend pytorch --extra_llm_api_options opts.yaml
 #
 # note[not-checked]: the draft OWNER/DRAFT is not on this machine, so it was not read, and its memory is not counted
 #   fix: hf download OWNER/DRAFT

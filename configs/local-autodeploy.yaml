@@ -2,7 +2,7 @@
 # The weights take 10.2 GiB a GPU. Memory is computed, not measured.
 # Save this as opts.yaml, and run:
 #
-#   trtllm-serve CKPT --backend _autodeploy --extra_llm_api_options opts.yaml --reasoning_parser nano-v3 --tool_parser qwen3_coder
+#   trtllm-serve CKPT --backend _autodeploy --extra_llm_api_options opts.yaml
 #
 # note[not-checked]: no GPU was found, so memory and kernels were not checked
 #   fix: name one: --gpu rtx5090

@@ -19,8 +19,8 @@ from ..planning.vision import why_no_images
 from ..sampling.grammar_checker import GrammarChecker
 from ..sampling.vocabulary import VocabularySource
 
-LOOP_DIED = "the engine's loop has died"
-"""A worker starts each error with these words from then on."""
+# A worker's errors reach the front end as text, which knows two of them by these words.
+LOOP_DIED, CONTEXT_LENGTH_IS = "the engine's loop has died", "the context length is"
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from typing import Any
 
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmResponse
 from tensorrt_llm._torch.speculative import get_num_extra_kv_tokens
+from tensorrt_llm.executor.utils import RequestError
 
 from ..checkpoint.files import first_line
 from .front_end import current_device
-from .llm_api import LOOP_DIED
+from .llm_api import CONTEXT_LENGTH_IS, LOOP_DIED
 from .sampling.executor import put_in_front
 from .sampling.steps import AfterModel
 
@@ -18,7 +19,7 @@ _POLL_SECONDS = 0.05
 
 def _our_vocab_size(model_engine: Any) -> int | None:
     """None for another model. On AutoDeploy the model is a graph by now, so its cache carries our mark."""
-    owner = getattr(model_engine, "cache_seq_interface", model_engine.model)
+    owner = getattr(model_engine, "cache_seq_interface", None) or getattr(model_engine, "model", None)
     return getattr(owner, "qwen35_vocab_size", None)
 
 
@@ -29,7 +30,10 @@ def _leave_room_for_drafts(executor: Any, config: Any) -> None:
     """
     drafts = config.max_draft_len
     in_flight = 0 if executor.disable_overlap_scheduler else drafts + 1
-    executor.max_seq_len -= drafts + in_flight + get_num_extra_kv_tokens(config)
+    counted = get_num_extra_kv_tokens(config)
+    executor.max_seq_len -= drafts + in_flight + counted
+    if executor.max_seq_len < executor.model_engine.max_seq_len:  # The whole KV cache is the limit.
+        executor.max_seq_len -= executor.kv_cache_manager.num_extra_kv_tokens - counted
 
 
 def set_up_executor(original: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> None:
@@ -44,6 +48,16 @@ def set_up_executor(original: Callable[..., Any], executor: Any, *args: Any, **k
     )
     if speculation:
         _leave_room_for_drafts(executor, engine.spec_config)
+
+
+def refuse_long_prompt(
+    original: Callable[..., Any], worker: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A worker whose KV cache is small lowers `max_seq_len`. Only this error tells the front end of that."""
+    length, context = len(request.prompt_token_ids), getattr(worker, "max_seq_len", None)
+    if context and length >= context and _our_vocab_size(getattr(worker.engine, "model_engine", None)):
+        raise RequestError(f"the prompt has {length} tokens, and {CONTEXT_LENGTH_IS} {context}")
+    return original(worker, request, *args, **kwargs)
 
 
 def note_death(original: Callable[..., Any], executor: Any) -> None:

@@ -47,6 +47,7 @@ PYTORCH = BackendPatches(
         Patch(f"{_EXECUTOR}.py_executor:PyExecutor.__init__", "worker:set_up_executor"),
         Patch(f"{_EXECUTOR}.py_executor:PyExecutor._validate_request", "sampling.executor:detach_settings"),
         Patch(f"{_EXECUTOR}.py_executor:PyExecutor._event_loop_wrapper", "worker:note_death"),
+        Patch("executor.base_worker:BaseWorker._enqueue_request", "worker:refuse_long_prompt"),
         Patch("executor.base_worker:AwaitResponseHelper.__call__", "worker:answer_after_death"),
         Patch("llmapi.llm:BaseLLM.generate_async", "serving.media_gate:refuse_unseen_media"),
         Patch(

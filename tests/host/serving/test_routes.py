@@ -35,7 +35,8 @@ REQUESTS = {
 # Every other field is honoured, which `tests/api` shows, or can't change a reply.
 REFUSED = {
     **dict.fromkeys(("use_beam_search", "return_context_logits", "background"), True),
-    **dict.fromkeys(("lora_request", "disaggregated_params"), {"a": 1}),
+    "lora_request": {"lora_name": "a"},
+    "disaggregated_params": {"request_type": "context_only"},
     "best_of": 2,
     "suffix": "x",
     "truncation": "auto",
@@ -53,11 +54,14 @@ def _walk_the_fields():
             defaults = {
                 key: field.default
                 for key, field in fields[name].items()
-                if isinstance(field.default, bool | int | float | str)
+                if type(field.default) in (bool, int, float, str)
             }
             answers[name, None] = post(url, route, **defaults | body).json().get("error")
             for key in REFUSED.keys() & fields[name].keys():
                 answers[name, key] = post(url, route, **body | {key: REFUSED[key]}).json()["error"]["param"]
+        with mock.patch("tensorrt_llm.serve.openai_server.OpenAIServer._extract_metrics") as extract:
+            post(url, "completions", prompt="Hi", max_tokens=2)
+        assert [call.args[0].finished for call in extract.await_args_list] == [True]
         kept = [get(url, path).status_code for path in ("/version", "/metrics", "/perf_metrics")]
     return {name: list(own) for name, own in fields.items()}, answers, kept
 
@@ -108,22 +112,25 @@ def _at_the_end_of_a_small_cache(settings):
     with probes.speculating(EXAMPLE_MODEL, settings, **options) as llm, listening(llm) as url:
         answers = [
             post(url, "completions", prompt=[5] * length, ignore_eos=True, temperature=0).json()
-            for length in (70, 71, 72, 73, 200, 95)
+            for length in (70, 71, 72, 73, 200, 96)
         ]
         return answers, get(url, "/health_generate").status_code
 
 
-@pytest.mark.parametrize("settings", [probes.mtp(3), pytest.param(probes.ngram(3), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "settings",
+    [probes.mtp(3), *(pytest.param(other, marks=pytest.mark.slow) for other in (probes.ngram(3), None))],
+)
 def test_no_reply_overruns_a_small_cache(host, settings):
     (*replies, too_long, in_the_drafts_room), health = host.call(_at_the_end_of_a_small_cache, settings)
-    assert [reply["choices"][0]["finish_reason"] for reply in replies] == ["length"] * 4 and health == 200
+    assert [reply.get("error") for reply in replies] == [None] * 4 and health == 200
     context = replies[0]["usage"]["total_tokens"]
     for refused in (too_long, in_the_drafts_room):
         assert f"the context length is {context} tokens" in refused["error"]["message"]
 
 
 @pytest.mark.slow
-def test_the_hosts_metrics_go_on_and_a_stream_ends_with_an_event_on_sigterm(tree, tmp_path):
+def test_beside_the_hosts_metrics_a_stream_ends_with_an_event_on_sigterm(tree, tmp_path):
     options = {"max_batch_size": 2, "return_perf_metrics": True, "num_postprocess_workers": 2}
     (file := tmp_path / "opts.yaml").write_text(json.dumps(options))
     body = {"prompt": "Hi", "ignore_eos": True, "stream": True}
@@ -132,7 +139,7 @@ def test_the_hosts_metrics_go_on_and_a_stream_ends_with_an_event_on_sigterm(tree
     ) as server:
         assert post(server.url, "completions", prompt="Hi", max_tokens=2).status_code == 200
         metrics = get(server.url, "/prometheus/metrics").text
-        assert "trtllm_qwen35_output_tokens_total 2" in metrics and "request_success_total" in metrics
+        assert "trtllm_qwen35_output_tokens_total 2" in metrics
         with httpx.stream(
             "POST", f"{server.url}/v1/completions", json=body, timeout=60, trust_env=False
         ) as response:

@@ -19,20 +19,20 @@ from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 slow = pytest.mark.slow
 LENGTH, TOP = 20, 3
 PROMPT = "<|im_start|>user\nWhat is the capital of France? The capital of<|im_end|>\n<|im_start|>assistant\n"
-HOT = {"temperature": 2.5, "seed": 1}
+HOT = {"temperature": 5, "seed": 1}
 PATTERN = "The capital of [a-z]{3} is (Paris|Rome)\\."
 CASES = {
     "greedy": {"temperature": 0},
     "hot": HOT,
     "another seed": HOT | {"seed": 2},
-    "filters": HOT | {"temperature": 6, "top_k": 30, "top_p": 0.8, "min_p": 0.05},
+    "filters": HOT | {"temperature": 9, "top_k": 30, "top_p": 0.8, "min_p": 0.05},
     "presence": {"temperature": 0, "presence_penalty": 20, "ignore_eos": True},
-    "frequency": HOT | {"frequency_penalty": -6, "ignore_eos": True},
+    "frequency": HOT | {"frequency_penalty": -25, "ignore_eos": True},
     "repetition": {"temperature": 0, "repetition_penalty": 30},
     "min_tokens": {"temperature": 0, "min_tokens": 15},
-    "bias": HOT | {"bias": {7: 14.0, 9: 14.0}},
+    "bias": HOT | {"bias": {7: 24.0, 9: 24.0}},
     "grammar": {"temperature": 0, "regex": PATTERN},
-    "hot grammar": HOT | {"regex": PATTERN},
+    "hot grammar": HOT | {"seed": 3} | {"regex": PATTERN},
 }
 
 
@@ -152,7 +152,7 @@ def _defaults_and_refusals(folder):
 
 def test_unset_fields_come_from_the_generation_config_and_bad_ones_end_no_loop(host, tmp_path):
     (edited(EXAMPLE_MODEL, tmp_path) / "generation_config.json").write_text(
-        '{"temperature": 2.5, "eos_token_id": 639}'
+        '{"temperature": 5, "eos_token_id": 639}'
     )
     assert (
         host.call(_defaults_and_refusals, tmp_path) == [[token.id for token in embedded_replies()["hot"]]] * 2

@@ -15,14 +15,13 @@ from ...api.generator import Generation, Generator, Output, Prompt, Token
 from ...checkpoint.files import first_line
 from ...findings import logger
 from ...sampling.settings import GREEDY
-from ..llm_api import LOOP_DIED, OurModel
+from ..llm_api import CONTEXT_LENGTH_IS, LOOP_DIED, OurModel
 from ..media import PREPARED, prepare_prompt
 from ..sampling.front_end import attach
 from ..tower import tower_of
 from .video import decode_videos
 
-# A worker whose KV cache is smaller than `max_seq_len` lowers that limit, and says so only in this error.
-_NO_ROOM = re.compile(r"`default_max_tokens` .* max_seq_len \((\d+)\)")
+_NO_ROOM = re.compile(rf"{CONTEXT_LENGTH_IS} (\d+)")
 _PROBE_SECONDS = 2
 
 
