@@ -3,7 +3,8 @@
     trtllm-qwen35 serve CKPT
     python examples/openai_client.py --base_url http://localhost:8000/v1
 
-`serve` chooses the server's parsers. Without them, reasoning and tool calls arrive as plain content.
+A native host needs the parsers that `serve` chooses. Without them, reasoning and tool calls arrive as plain
+content.
 """
 
 import argparse

@@ -125,7 +125,10 @@ def test_image_chat_on_the_embedded_server(tmp_path, monkeypatch):
         assert answer.choices[0].message.content == load_tokenizer(deep(VLM)).decode(reply)
         assert client.reply("Hi", max_tokens=4) == before
         for part, words in (
-            ({"type": "image_url", "image_url": {"url": str(tmp_path / "server.log")}}, "only as data URLs"),
+            (
+                {"type": "image_url", "image_url": {"url": str(tmp_path / "server.log")}},
+                "--allowed_local_media_path",
+            ),
             ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, "could not be read"),
             (
                 {"type": "message", "content": media.chat_messages()[0]["content"]},

@@ -93,7 +93,7 @@ def test_the_variant_is_named(name, variant):
 
 @pytest.mark.parametrize("parser", ["qwen3", "auto"])
 def test_the_json_tool_parser_would_lose_calls(tmp_path, parser):
-    report = run_check(with_template(tmp_path, THINKING), tool_parser=parser)
+    report = run_check(with_template(tmp_path, THINKING), tool_parser=parser, trtllm=NATIVE)
     assert (
         codes(report) == {"tool-parser"} and finding(report, "tool-parser").fix == "--tool_parser qwen3_coder"
     )
@@ -103,8 +103,6 @@ def test_the_json_tool_parser_would_lose_calls(tmp_path, parser):
     ("template", "trtllm", "wrong", "right"),
     [
         (THINKING, NATIVE, "qwen3", "nano-v3"),
-        (THINKING, "1.2.1", "qwen3", "nano-v3"),
-        (THINKING, "1.2.1", "qwen3_5", "nano-v3"),
         (NOT_THINKING, NATIVE, "qwen3_5", "qwen3"),
     ],
 )
@@ -114,6 +112,24 @@ def test_the_reasoning_parser_follows_the_template(tmp_path, template, trtllm, w
     assert codes(report) == {"reasoning-parser"}
     assert finding(report, "reasoning-parser").fix == f"--reasoning_parser {right}"
     assert run_check(folder, trtllm=trtllm, reasoning_parser=right).ok
+
+
+def test_a_classic_host_needs_no_parser_and_takes_any_that_it_has(tmp_path):
+    folder = with_template(tmp_path, THINKING)
+    for parsers in ({}, {"reasoning_parser": "qwen3", "tool_parser": "qwen3"}):
+        assert not [one for one in run_check(folder, **parsers).findings if one.code.endswith("parser")]
+    assert (
+        finding(run_check(folder, reasoning_parser="qwen3_5"), "reasoning-parser").fix
+        == "remove --reasoning_parser"
+    )
+
+
+@pytest.mark.parametrize(
+    "saved", [{"temperature": "0.7"}, {"temperature": -1}, {"top_p": 95}, {"do_sample": "no"}]
+)
+def test_nonsense_in_the_generation_config_is_refused(tmp_path, saved):
+    (edited(made("dense-vlm-bf16"), tmp_path) / "generation_config.json").write_text(json.dumps(saved))
+    assert finding(run_check(tmp_path), "config-invalid").fix == f"correct or remove {next(iter(saved))}"
 
 
 def test_every_files_stop_tokens_count(tmp_path):
@@ -268,7 +284,8 @@ def test_a_template_that_asks_for_json_calls_and_writes_past_ones_as_xml(tmp_pat
         "{% for m in messages %}{{ m.content }}{% if m.tool_calls %}<function=past>{% endif %}{% endfor %}"
     )
     folder = with_template(tmp_path, template)
-    assert run_check(folder, tool_parser="qwen3").ok and not run_check(folder, tool_parser="qwen3_coder").ok
+    assert run_check(folder, tool_parser="qwen3", trtllm=NATIVE).ok
+    assert not run_check(folder, tool_parser="qwen3_coder", trtllm=NATIVE).ok
 
 
 @pytest.mark.parametrize(

@@ -52,12 +52,34 @@ def test_mtp_is_written_as_the_host_spells_it_and_refused_where_it_lacks_it():
     )
 
 
+@pytest.mark.parametrize(
+    ("release", "mtp", "wanted"),
+    [
+        ("1.2.1", 0, {}),
+        ("1.3.0rc22", 0, {"guided_decoding_backend": "xgrammar", "sampler_type": "TRTLLMSampler"}),
+        ("1.3.0rc26", 3, {"generation_config": "auto", "enable_penalty": True}),
+        (
+            "latest",
+            3,
+            {"guided_decoding_backend": "xgrammar", "generation_config": "auto", "enable_penalty": True},
+        ),
+    ],
+)
+def test_a_native_host_gets_the_options_that_requests_need(release, mtp, wanted):
+    text = write_recipe(ServingRequest(made("dense-vlm-bf16"), gpu="b200", trtllm=release), mtp=mtp)
+    options = yaml.safe_load(text)
+    options |= options.get("speculative_config", {})
+    keys = ("guided_decoding_backend", "sampler_type", "generation_config", "enable_penalty")
+    assert {key: options[key] for key in keys if key in options} == wanted
+    assert ("fields-ignored" in text) == (release == "1.3.0rc26")
+
+
 def test_the_header_has_the_command_with_parsers_and_switches(tmp_path, monkeypatch):
     monkeypatch.setenv("TRTLLM_QWEN35_W4A4", "1")
     folder = with_template(tmp_path / "my $(model)", THINKING)
     (line,) = [
         line
-        for line in write_recipe(ServingRequest(folder, gpu="b200", trtllm="1.2.1")).splitlines()
+        for line in write_recipe(ServingRequest(folder, gpu="b200", trtllm="latest")).splitlines()
         if "trtllm-serve" in line
     ]
     assert shlex.split(line.removeprefix("#")) == [

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -74,16 +75,30 @@ def handed_over(*words):
     return json.loads(child.stdout)["words"][5:] if child.stdout else None, child.stderr
 
 
-def test_adds_parsers_and_safe_defaults_and_prints_the_command(fake_host, tmp_path):
+def test_adds_safe_defaults_and_prints_the_command(fake_host, tmp_path):
     flags, printed = handed_over(with_template(tmp_path / "model", THINKING))
-    assert flags == [
-        "--reasoning_parser",
-        "nano-v3",
-        "--tool_parser",
-        "qwen3_coder",
-        "--enable_chunked_prefill",
+    assert flags == ["--enable_chunked_prefill"] and flags[0] in printed
+
+
+def test_a_native_host_gets_parsers_and_a_copy_of_the_options_with_what_requests_need(fake_host, tmp_path):
+    make_native(fake_host)
+    (file := tmp_path / "o.yaml").write_text("sampler_type: auto\n")
+    flags, _ = handed_over(with_template(tmp_path / "model", THINKING), "--config", file)
+    assert flags[2:6] == ["--reasoning_parser", "nano-v3", "--tool_parser", "qwen3_coder"]
+    assert flags[-2] == "--extra_llm_api_options" and file.read_text() == "sampler_type: auto\n"
+    assert Path(flags[-1]).read_text() == "guided_decoding_backend: xgrammar\nsampler_type: auto\n"
+
+
+def test_media_flags_reach_our_routes_and_are_refused_for_others(fake_host, tmp_path):
+    words = ["example", "--allowed_media_domains", "a.invalid", "--allowed_local_media_path", str(tmp_path)]
+    child = subprocess.run([*SERVE, *words], input="", capture_output=True, text=True)
+    assert json.loads(child.stdout)["switches"] == [
+        "TRTLLM_QWEN35_ALLOWED_LOCAL_MEDIA_PATH",
+        "TRTLLM_QWEN35_ALLOWED_MEDIA_DOMAINS",
     ]
-    assert " ".join(flags) in printed
+    make_native(fake_host)
+    flags, printed = handed_over(*words)
+    assert flags is None and "can't be limited" in printed
 
 
 def test_leaves_what_the_user_chose(fake_host, tmp_path):
@@ -164,7 +179,7 @@ def test_hosts_backend_without_a_host_names_the_fix(cli):
 
 def test_embedded_engine_is_the_default_without_a_host(cli, embedded_starts, caplog):
     assert cli("serve", "example").exit_code == 0
-    assert embedded_starts == [(str(EXAMPLE_MODEL), "localhost", 8000)]
+    assert embedded_starts == [(str(EXAMPLE_MODEL), "localhost", 8000, None)]
     assert "engine: embedded" in caplog.text and "flags-ignored" not in caplog.text
     assert "dequantized" not in caplog.text  # only the plan knows, and the load says
 
@@ -172,5 +187,5 @@ def test_embedded_engine_is_the_default_without_a_host(cli, embedded_starts, cap
 def test_embedded_engine_beside_a_host_reports_the_hosts_flags(cli, fake_host, embedded_starts, caplog):
     words = ["--backend", "transformers", "--trust_remote_code", "--tp_size=2", "--config", "a.yaml"]
     assert cli("serve", "example", *words, "--host", "127.0.0.1", "--port", 9).exit_code == 0
-    assert embedded_starts == [(str(EXAMPLE_MODEL), "127.0.0.1", 9)]
+    assert embedded_starts == [(str(EXAMPLE_MODEL), "127.0.0.1", 9, None)]
     assert "ignores TensorRT-LLM's flags: --trust_remote_code, --config, --tp_size" in caplog.text

@@ -48,17 +48,22 @@ def serving(folder, env=None, rig=None, **options):
         yield llm
 
 
-@contextlib.contextmanager
-def listening(llm, tool_parser=None):
-    """The URL of the host's OpenAI server for `llm`, on a thread of this process."""
-    import uvicorn
+def openai_server(llm, kind=None):
     from tensorrt_llm.serve.openai_server import OpenAIServer
 
     settings = {"server_role": None, "metadata_server_cfg": None}
     if "tool_parser" in inspect.signature(OpenAIServer).parameters:
-        settings["tool_parser"] = tool_parser
+        settings["tool_parser"] = None
+    return (kind or OpenAIServer)(llm=llm, model="served", **settings)
+
+
+@contextlib.contextmanager
+def listening(llm):
+    """The URL of the host's OpenAI server for `llm`, on a thread of this process."""
+    import uvicorn
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        app = OpenAIServer(llm=llm, model="served", **settings).app
+        app = openai_server(llm).app
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

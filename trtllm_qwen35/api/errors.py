@@ -1,12 +1,14 @@
 """What goes wrong with a request. Each protocol writes these errors in its own format."""
 
+import re
 from dataclasses import replace
 
 from pydantic import ValidationError
 
 from ..findings import Qwen35Error
 
-_TYPE_NAMES = ("str", "constrained-str", "int", "bool")
+# Pydantic puts the name of a union's member in the path.
+_TYPE_NAME = re.compile(r"str|constrained-str|int|bool|.*\[.*|[A-Z]\w+")
 
 
 class ApiError(Exception):
@@ -62,8 +64,10 @@ def client_message(error: Qwen35Error) -> str:
 def bad_request(invalid: ValidationError) -> BadRequest:
     """Reports the validation error with the longest path: of a union, that is the form the client meant."""
     fault = max(invalid.errors(), key=lambda one: len(one["loc"]))
-    path = ".".join(str(step) for step in fault["loc"] if "[" not in str(step) and step not in _TYPE_NAMES)
+    steps = list(map(str, fault["loc"]))
+    path = ".".join(step for step in steps if not _TYPE_NAME.fullmatch(step))
     if fault["type"] == "extra_forbidden":
+        path = path if path.endswith(steps[-1]) else f"{path}.{steps[-1]}".lstrip(".")
         return BadRequest(path[:200], "this server does not support the field; leave it out")
     given = f", not {fault['input']!r:.60}" if fault["type"] == "literal_error" else ""
     return BadRequest(path[:200] or "the body", fault["msg"].removeprefix("Value error, ") + given)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 
 def first_marker(text: str, markers: Sequence[str]) -> tuple[int, str] | None:
-    return min(((start, marker) for marker in markers if (start := text.find(marker)) >= 0), default=None)
+    found = [(text.index(marker), marker) for marker in markers if marker in text]
+    return min(found) if found else None
 
 
 def settled_length(text: str, markers: Sequence[str]) -> int:

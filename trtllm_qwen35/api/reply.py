@@ -8,7 +8,7 @@ from ..sampling.vocabulary import Vocabulary
 from .detokenizer import Detokenizer
 from .generator import Output, Token
 from .prompts import Job
-from .reply_parser import Kind, Piece, ReplyParser, merged
+from .reply_parser import Piece, ReplyParser, merged
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,6 @@ class Delta(NamedTuple):
     tokens: Sequence[Token]
     cached_tokens: int
     ending: Ending | None = None
-
-    def text(self, kind: Kind) -> str:
-        return "".join([piece.text for piece in self.pieces if piece.kind is kind])
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:

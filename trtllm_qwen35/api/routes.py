@@ -24,7 +24,7 @@ from .protocols.exchange import Exchange, openai_error
 from .protocols.messages import Messages, count_tokens
 from .protocols.responses import Response as Responses
 from .service import Service
-from .transport import GeneratingEndpoint, json_response, read_request, whole_replies
+from .transport import GeneratingEndpoint, WholeReplies, json_response, read_request
 
 PROMETHEUS_PATH = "/prometheus/metrics"
 _PROTOCOLS: dict[str, type[Exchange]] = {
@@ -91,8 +91,8 @@ async def _health(service: Service, _request: Request) -> Response:
 async def _health_generate(service: Service, request: Request) -> Response:
     job = service.prompts.completion_job(GenerationFields(), [Prompt([0])], Replies(max_tokens=1), None)
     try:
-        with service.running(job, request) as run:
-            await whole_replies(run)
+        with service.running(job, WholeReplies().add, request) as run:
+            await run.finished()
     except ApiError as error:
         return _failed(error)
     return json_response({"status": "ok"})

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
 from ..checkpoint.generation_config import GenerationConfig
@@ -34,39 +34,29 @@ def unexpected(cause: Exception) -> ApiError:
     return ApiError(f"the server failed with {type(cause).__name__}; its log has the details")
 
 
+Sink = Callable[[Delta], Awaitable[None]]
+
+
 class Run:
-    """The deltas of a job's replies, in their order of arrival."""
+    """The tasks that generate a job's replies."""
 
-    def __init__(self, replies: int) -> None:
-        self._deltas: list[Delta] = []
-        self._news, self._unfinished = asyncio.Event(), replies
+    def __init__(self, replies: Iterable[Coroutine[Any, Any, None]]) -> None:
+        self._tasks = [asyncio.create_task(reply) for reply in replies]
         self._error: Exception | None = None
-        self.tasks: list[asyncio.Task[None]] = []
 
-    def put(self, delta: Delta) -> None:
-        self._deltas.append(delta)
-        self._unfinished -= delta.ending is not None
-        self._news.set()
-
-    def fail(self, error: Exception) -> None:
-        if self._unfinished:
-            self._error = self._error or error
-            self._news.set()
-            self.abort()
-
-    def abort(self) -> None:
-        for task in self.tasks:
+    def abort(self, error: Exception | None = None) -> None:
+        self._error = self._error or error
+        for task in self._tasks:
             task.cancel()
 
-    async def next_deltas(self) -> list[Delta]:
-        """All that have arrived since the last call. The list is empty once every reply has ended."""
-        while not self._deltas and self._unfinished:
-            if self._error:
-                raise self._error
-            self._news.clear()
-            await self._news.wait()
-        deltas, self._deltas = self._deltas, []
-        return deltas
+    async def finished(self) -> None:
+        """Raises the first reply's error, or the one that the run was aborted with."""
+        try:
+            await asyncio.gather(*self._tasks)
+        except asyncio.CancelledError:
+            if self._error is None:
+                raise
+            raise self._error from None
 
 
 class Service:
@@ -85,7 +75,7 @@ class Service:
         self._runs: set[Run] = set()
         self._watcher: asyncio.Task[None] | None = None
 
-    async def _generate(self, job: Job, index: int, run: Run, http_request: Any) -> None:
+    async def _generate(self, job: Job, index: int, sink: Sink, http_request: Any) -> None:
         generation, reply = job.generations[index], Reply(job, index, self.vocabulary)
         submitted, started = time.monotonic(), False
         self.metrics.arrived()
@@ -97,25 +87,23 @@ class Service:
                         started = True
                     steps, delta = output.steps - reply.steps, reply.add(output)
                     self.metrics.produced(len(delta.tokens), steps)
-                    run.put(delta)
+                    await sink(delta)
                     if delta.ending:
                         return
-            run.put(reply.end())
+            await sink(reply.end())
+        except ApiError:
+            raise
         except Exception as cause:
-            run.fail(cause if isinstance(cause, ApiError) else unexpected(cause))
+            raise unexpected(cause) from cause
         finally:
             self.metrics.ended(started)
 
     @contextlib.contextmanager
-    def running(self, job: Job, http_request: Any) -> Iterator[Run]:
-        """Leaving the block aborts the replies that have not ended."""
+    def running(self, job: Job, sink: Sink, http_request: Any) -> Iterator[Run]:
+        """Each step's delta goes to `sink`. Leaving the block aborts the replies that have not ended."""
         if self._is_stopping:
             raise Unavailable("the server is shutting down")
-        run = Run(len(job.generations))
-        run.tasks += [
-            asyncio.create_task(self._generate(job, index, run, http_request))
-            for index in range(len(job.generations))
-        ]
+        run = Run(self._generate(job, index, sink, http_request) for index in range(len(job.generations)))
         self._runs.add(run)
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch_engine())
@@ -127,7 +115,7 @@ class Service:
 
     def _fail_all(self, message: str) -> None:
         for run in self._runs:
-            run.fail(Unavailable(message))
+            run.abort(Unavailable(message))
 
     async def _watch_engine(self) -> None:
         """A worker that has died answers nothing, so its requests would wait for ever."""

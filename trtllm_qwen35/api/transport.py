@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ from .errors import ApiError, TooLarge, bad_request
 from .fields import Body
 from .protocols.exchange import Exchange, compact_json
 from .reply import Delta, joined
-from .service import Run, Service, unexpected
+from .service import Run, Service, Sink, unexpected
 
 MOST_BODY_BYTES = 96 << 20
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -49,37 +50,39 @@ async def read_request(request: Request, form: type[Body], prepare: Callable[[An
     return await run_in_threadpool(validate_and_prepare)
 
 
-async def _fail_when_client_leaves(receive: Receive, run: Run) -> None:
+async def _abort_when_client_leaves(receive: Receive, run: Run) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    run.fail(ClientDisconnect())
+    run.abort(ClientDisconnect())
 
 
-async def _send_events(send: Send, events: Iterable[str], more: bool = True) -> None:
-    await send({"type": "http.response.body", "body": "".join(events).encode(), "more_body": more})
-
-
-async def _stream(exchange: Exchange, run: Run, send: Send) -> None:
+class _Stream:
     """The headers wait for the first token, so that whatever the engine refuses gets its HTTP status."""
-    deltas = await run.next_deltas()
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    await _send_events(send, exchange.opening(deltas[0]))
-    try:
-        while deltas:
-            await _send_events(send, [event for delta in deltas for event in exchange.events(delta)])
-            deltas = await run.next_deltas()
-    except ApiError as error:
-        await _send_events(send, exchange.error_events(error), more=False)
-    else:
-        await _send_events(send, exchange.closing(), more=False)
+
+    def __init__(self, exchange: Exchange, send: Send) -> None:
+        self._exchange, self._send, self.has_begun = exchange, send, False
+
+    async def add(self, delta: Delta) -> None:
+        opening = ""
+        if not self.has_begun:
+            self.has_begun, opening = True, "".join(self._exchange.opening(delta))
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        body = (opening + "".join(self._exchange.events(delta))).encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def end(self, events: Iterable[str]) -> None:
+        await self._send({"type": "http.response.body", "body": "".join(events).encode()})
 
 
-async def whole_replies(run: Run) -> list[Delta]:
-    by_reply = collections.defaultdict(list)
-    while deltas := await run.next_deltas():
-        for delta in deltas:
-            by_reply[delta.reply].append(delta)
-    return [joined(by_reply[index]) for index in sorted(by_reply)]
+class WholeReplies:
+    def __init__(self) -> None:
+        self._deltas: dict[int, list[Delta]] = collections.defaultdict(list)
+
+    async def add(self, delta: Delta) -> None:
+        self._deltas[delta.reply].append(delta)
+
+    def joined(self) -> list[Delta]:
+        return [joined(self._deltas[index]) for index in sorted(self._deltas)]
 
 
 class GeneratingEndpoint:
@@ -88,19 +91,31 @@ class GeneratingEndpoint:
     def __init__(self, service: Service, protocol: type[Exchange]) -> None:
         self._service, self._protocol = service, protocol
 
-    async def _answer(self, request: Request, send: Send) -> None:
-        exchange = await read_request(
-            request, self._protocol.form, lambda form: self._protocol(self._service, form)
-        )
-        with self._service.running(exchange.job, request) as run:
-            watcher = asyncio.create_task(_fail_when_client_leaves(request.receive, run))
+    async def _generate(self, exchange: Exchange, sink: Sink, request: Request) -> None:
+        with self._service.running(exchange.job, sink, request) as run:
+            watcher = asyncio.create_task(_abort_when_client_leaves(request.receive, run))
             try:
-                if exchange.job.request.stream:
-                    return await _stream(exchange, run, send)
-                response = json_response(exchange.whole(await whole_replies(run)))
+                await run.finished()
             finally:
                 watcher.cancel()
-        await response(request.scope, request.receive, send)
+
+    async def _answer(self, request: Request, send: Send) -> None:
+        exchange = await read_request(
+            request, self._protocol.form, functools.partial(self._protocol, self._service)
+        )
+        if not exchange.job.request.stream:
+            replies = WholeReplies()
+            await self._generate(exchange, replies.add, request)
+            return await json_response(exchange.whole(replies.joined()))(request.scope, request.receive, send)
+        stream = _Stream(exchange, send)
+        try:
+            await self._generate(exchange, stream.add, request)
+        except ApiError as error:
+            if not stream.has_begun:
+                raise
+            await stream.end(exchange.error_events(error))
+        else:
+            await stream.end(exchange.closing())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

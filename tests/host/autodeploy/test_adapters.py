@@ -19,7 +19,7 @@ from trtllm_qwen35.hosts.adapters import table as adapters
 from trtllm_qwen35.hosts.adapters.adapter import State
 
 AUTODEPLOY = "tensorrt_llm._torch.auto_deploy"
-TABLES = (patch_table.PYTORCH, patch_table.AUTODEPLOY)
+TABLES = (patch_table.PYTORCH, patch_table.SERVER, patch_table.AUTODEPLOY)
 BAMBA = "bamba export patch"
 SINCE_5_2 = {
     "model types",
@@ -104,7 +104,7 @@ def test_without_the_bamba_adapter_the_original_error_is_back(tree):
 def wrapped_functions():
     """Those of the host, at any depth, that `patching.wrap` has replaced."""
     importlib.import_module(AUTODEPLOY)
-    for path in patch_table.PATCHED:
+    for path in set(patch_table.PATCHED) - {"llmapi.llm.BaseLLM.preprocess"}:
         pkgutil.resolve_name(f"tensorrt_llm.{path}")  # which raises if the host lacks it
     gc.unfreeze()
     functions = (value for value in gc.get_objects() if type(value) is types.FunctionType)

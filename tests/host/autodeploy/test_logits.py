@@ -44,7 +44,7 @@ def test_every_kind_of_batch(host, name):
 def with_prompts_in_the_order_given(folder):
     from trtllm_qwen35.backends.autodeploy import one_token_prompts
 
-    with mock.patch.object(one_token_prompts, "watch"):
+    with mock.patch.object(one_token_prompts, "_put_one_token_prompts_last"):
         return examined(folder, *expected(folder))[0]
 
 

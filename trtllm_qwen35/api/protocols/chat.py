@@ -12,7 +12,7 @@ from ..errors import BadRequest
 from ..fields import Body, ConversationFields, Count, Echoed, NoEffect, TokenId, TopLogprobs, refused
 from ..prompts import Replies
 from ..reply import Delta
-from ..reply_parser import Kind
+from ..reply_parser import Kind, Piece
 from ..service import Service
 from .choices import Choices, ChoicesFields
 from .exchange import described_tokens
@@ -109,27 +109,27 @@ class Chat(Choices):
         self._echo = "".join(part for part in last.parts if isinstance(part, str)) if echoes else ""
         self._call_counts: collections.Counter[int] = collections.Counter()
 
-    def _calls(self, delta: Delta) -> list[Json]:
+    def _add_to_calls(self, calls: list[Json], piece: Piece, reply: int) -> None:
         """A call's first chunk has its id and name, and later ones have only more of its arguments."""
-        calls: list[Json] = []
-        for kind, text in delta.pieces:
-            if kind is Kind.CALL:
-                call = {"index": self._call_counts[delta.reply], "id": f"call_{uuid.uuid4().hex}"}
-                calls.append(call | {"type": "function", "function": {"name": text, "arguments": ""}})
-                self._call_counts[delta.reply] += 1
-            elif kind is Kind.ARGUMENTS and calls:
-                calls[-1]["function"]["arguments"] += text
-            elif kind is Kind.ARGUMENTS:
-                calls.append({"index": self._call_counts[delta.reply] - 1, "function": {"arguments": text}})
-        return calls
+        if piece.kind is Kind.CALL:
+            call = {"index": self._call_counts[reply], "id": f"call_{uuid.uuid4().hex}", "type": "function"}
+            calls.append(call | {"function": {"name": piece.text, "arguments": ""}})
+            self._call_counts[reply] += 1
+        elif calls:
+            calls[-1]["function"]["arguments"] += piece.text
+        else:
+            calls.append({"index": self._call_counts[reply] - 1, "function": {"arguments": piece.text}})
 
     def _fields(self, delta: Delta, *, is_first: bool, is_chunk: bool) -> Json:
-        message: Json = {"content": delta.text(Kind.CONTENT)}
-        if is_first:
-            message = {"role": "assistant", "content": self._echo + message["content"]}
-        if (reasoning := delta.text(Kind.REASONING)) or not is_chunk:
-            message["reasoning_content"] = reasoning or None
-        if calls := self._calls(delta):
-            message["tool_calls"] = calls
+        message: Json = {"role": "assistant", "content": self._echo} if is_first else {"content": ""}
+        for piece in delta.pieces:
+            if piece.kind is Kind.CONTENT:
+                message["content"] += piece.text
+            elif piece.kind is Kind.REASONING:
+                message["reasoning_content"] = message.get("reasoning_content", "") + piece.text
+            else:
+                self._add_to_calls(message.setdefault("tool_calls", []), piece, delta.reply)
         logprobs = {"content": described_tokens(self._service, delta)} if self._wants_logprobs else None
-        return {"delta" if is_chunk else "message": message, "logprobs": logprobs}
+        if is_chunk:
+            return {"delta": message, "logprobs": logprobs}
+        return {"message": {"reasoning_content": None} | message, "logprobs": logprobs}

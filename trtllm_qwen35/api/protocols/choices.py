@@ -114,12 +114,12 @@ class Choices(Exchange):
         """The fields of a choice that differ between the two routes."""
 
     def _choice(self, delta: Delta, is_chunk: bool) -> Json:
-        is_first = delta.reply not in self._started
-        self._started.add(delta.reply)
+        if is_first := delta.reply not in self._started:
+            self._started.add(delta.reply)
+            self._cached_tokens.setdefault(delta.reply // self._replies_per_prompt, delta.cached_tokens)
         self._tokens += len(delta.tokens)
-        self._cached_tokens.setdefault(delta.reply // self._replies_per_prompt, delta.cached_tokens)
-        choice = {"index": delta.reply, **self._fields(delta, is_first=is_first, is_chunk=is_chunk)}
-        choice["finish_reason"] = delta.ending and delta.ending.reason
+        choice = self._fields(delta, is_first=is_first, is_chunk=is_chunk)
+        choice["index"], choice["finish_reason"] = delta.reply, delta.ending and delta.ending.reason
         if delta.ending:
             self._reasoning_tokens += delta.ending.reasoning_tokens
             choice |= {

@@ -8,7 +8,6 @@ from ..errors import BadRequest
 from ..fields import TokenId, TopLogprobs, refused
 from ..prompts import Replies
 from ..reply import Delta
-from ..reply_parser import Kind
 from ..service import Service
 from .choices import Choices, ChoicesFields
 from .exchange import described_tokens
@@ -73,6 +72,6 @@ class Completion(Choices):
     def _fields(self, delta: Delta, *, is_first: bool, is_chunk: bool) -> Json:
         echo = self._echoes[delta.reply // self._request.n] if is_first else ""
         return {
-            "text": echo + delta.text(Kind.CONTENT) if self._request.detokenize else "",
+            "text": echo + "".join(piece.text for piece in delta.pieces) if self._request.detokenize else "",
             "logprobs": None if self._request.logprobs is None else self._logprobs(delta),
         }

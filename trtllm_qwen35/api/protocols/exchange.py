@@ -1,9 +1,10 @@
 """What the routes need of a protocol."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
+
+import pydantic_core
 
 from ...checkpoint.files import Json
 from ..errors import ApiError
@@ -12,7 +13,10 @@ from ..prompts import Job
 from ..reply import Delta
 from ..service import Service
 
-compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+def compact_json(data: Json) -> str:
+    """Pydantic's encoder is faster than the standard one, and this runs for every token."""
+    return pydantic_core.to_json(data, inf_nan_mode="null").decode()
 
 
 def data_event(data: Json) -> str:

@@ -43,9 +43,9 @@ def _read_part(part: Part | str, field: str) -> str | Media:
         return part
     if part.type in ("image_url", "input_image", "video_url"):
         kind, url = ("video", part.video_url) if part.type == "video_url" else ("image", part.image_url)
-        if not url:
-            raise BadRequest(field, f"a part of type {part.type!r} has no {kind}_url")
-        return Media(kind, url if isinstance(url, str) else url.url)
+        if not (url := url.url if isinstance(url, MediaUrl) else url):
+            raise BadRequest(field, f"a part of type {part.type!r} has no url")
+        return Media(kind, url)
     if (text := part.refusal if part.type == "refusal" else part.text) is None:
         raise BadRequest(field, f"a part of type {part.type!r} has no text")
     return text

@@ -12,6 +12,11 @@ from tensorrt_llm._torch.auto_deploy.custom_ops import attention_interface
 from . import ops
 
 
+def _put_one_token_prompts_last(scheduled_requests: Any) -> None:
+    """In place, because the sampler finds each request's logits by this order."""
+    scheduled_requests.context_requests.sort(key=lambda request: request.context_chunk_size == 1)
+
+
 def _clear_state(caches: Any, row: int) -> None:
     tensors = caches.named_args
     slot = tensors["slot_idx"][row : row + 1].long()
@@ -26,8 +31,7 @@ def prepare_inputs(
     caches = engine.cache_seq_interface
     if not hasattr(caches, "qwen35_vocab_size"):
         return original(engine, scheduled_requests, *args, **kwargs)
-    # In place, because the sampler finds each request's logits by this order.
-    scheduled_requests.context_requests.sort(key=lambda request: request.context_chunk_size == 1)
+    _put_one_token_prompts_last(scheduled_requests)
     prepared = original(engine, scheduled_requests, *args, **kwargs)
     if ops.host_delta_rule_arguments():  # our own ops start a new prompt from nothing
         for row, request in enumerate(scheduled_requests.context_requests):
