@@ -5,9 +5,9 @@ the host's model and CUDA graphs, under the rig on this machine's GPU.
 
 A decode step is the best replay of the graph at batch 1, 4 and 16; prefill is 8 prompts of 256 tokens. The
 host's compiled kernels are stand-ins fused by torch.compile on both sides. The dequantized experts use
-torch's grouped product, which needs SM90 or SM100. The targets are 1.8 times the dequantized speed and 65% of
-the card's measured copy bandwidth at batch 1, prefill at 0.8 times, and a load that peaks within 2 GiB of the
-stored size.
+torch's grouped gemm_spec, which needs SM90 or SM100. The targets are 1.8 times the dequantized speed and 65%
+of the card's measured copy bandwidth at batch 1, prefill at 0.8 times, and a load that peaks within 2 GiB of
+the stored size.
 """
 
 import argparse
@@ -26,8 +26,8 @@ from benchmarks.synthetic import MODELS, write_model
 from tests.host.rig.process import HostProcess, RemoteError
 from tests.host.scenarios import NO_HUMMING, serving
 from trtllm_qwen35.checkpoint.layout import EMBEDDING
-from trtllm_qwen35.planning.memory import text_model_bytes
-from trtllm_qwen35.planning.units import Kind
+from trtllm_qwen35.planning.footprint import text_model_bytes
+from trtllm_qwen35.planning.modules import ParallelStyle
 
 BATCHES = (1, 4, 16)
 PROMPTS, PROMPT_TOKENS = 8, 256
@@ -63,9 +63,9 @@ def copy_bandwidth(nbytes: int) -> float:
 
 def _bytes_read(plan: Any) -> int:
     sizes, config = text_model_bytes(plan), plan.checkpoint.config
-    for unit in plan.units:
-        if unit.kind is Kind.EXPERTS:
-            sizes[unit.name] = sizes[unit.name] * config.num_experts_per_tok // config.num_experts
+    for module in plan.modules:
+        if module.style is ParallelStyle.EXPERTS:
+            sizes[module.name] = sizes[module.name] * config.num_experts_per_tok // config.num_experts
     return sum(sizes.values()) - sizes[EMBEDDING]
 
 

@@ -17,12 +17,12 @@ import torch
 from safetensors import safe_open
 from timing import PeakMemory, interleaved, print_machine, print_ratio, print_times
 
-import trtllm_qwen35.backends
+import trtllm_qwen35.engines
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.formats import Stored
+from trtllm_qwen35.engines.selection import make_plan
+from trtllm_qwen35.formats import TensorInfo
 from trtllm_qwen35.hosts.gpus import Gpu
 from trtllm_qwen35.hosts.options.values import Backend, Options
-from trtllm_qwen35.planning.plan import make_plan
 from trtllm_qwen35.planning.target import Target
 
 TARGET = Target(Backend.PYTORCH, Gpu("RTX 5090", 120, 32 << 30), Options())
@@ -30,11 +30,11 @@ TARGET = Target(Backend.PYTORCH, Gpu("RTX 5090", 120, 32 << 30), Options())
 
 def import_loader() -> types.ModuleType:
     """Without the host: the package around the loader would import it, for classes that are not used here."""
-    name = "trtllm_qwen35.backends.pytorch"
+    name = "trtllm_qwen35.engines.classic.runtime"
     package = types.ModuleType(name)
-    package.__path__ = [str(Path(trtllm_qwen35.backends.__file__).with_name("pytorch"))]
+    package.__path__ = [str(Path(trtllm_qwen35.engines.__file__).with_name("pytorch"))]
     sys.modules[name] = package
-    sys.modules[f"{name}.quantization"] = mock.Mock(scales_at_run_time=lambda unit: False)
+    sys.modules[f"{name}.quantization"] = mock.Mock(scales_at_run_time=lambda module: False)
     return importlib.import_module(f"{name}.loading")
 
 
@@ -67,8 +67,8 @@ def ours(loading: types.ModuleType, folder: str, sink: Sink) -> object:
     loader = loading._Loader(sink, plan)
     for name, stored in plan.checkpoint.tensors.plain.items():
         loader.load_plain(name, stored)
-    for unit in plan.units:
-        loader.load_unit(unit)
+    for module in plan.modules:
+        loader.load_module(module)
     return loader
 
 
@@ -94,7 +94,7 @@ def main() -> None:
     names: dict[Path, set[str]] = {}  # the text model's: the peer too leaves out vision and MTP
     fields = (field for linear in checkpoint.all_linears() for field in linear)
     for stored in (*checkpoint.tensors.plain.values(), *fields):
-        if isinstance(stored, Stored):
+        if isinstance(stored, TensorInfo):
             names.setdefault(stored.file, set()).add(stored.name)
 
     with PeakMemory(0.001) as memory:  # this run also warms the page cache

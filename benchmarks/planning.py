@@ -21,10 +21,10 @@ from trtllm_qwen35 import open_checkpoint
 from trtllm_qwen35.checkpoint import layout
 from trtllm_qwen35.checkpoint.config import parse_config
 from trtllm_qwen35.checks import check_plan
+from trtllm_qwen35.engines.selection import make_plan
 from trtllm_qwen35.formats import ITEM_BYTES
 from trtllm_qwen35.hosts.gpus import Gpu
 from trtllm_qwen35.hosts.options.values import Backend, Options
-from trtllm_qwen35.planning.plan import make_plan
 from trtllm_qwen35.planning.target import Target
 
 TARGET = Target(Backend.PYTORCH, Gpu("B200", 100, 180 << 30), Options(tp_size=4))

@@ -39,7 +39,7 @@ def peer(dtype: torch.dtype) -> Scorer:
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
     from transformers import Qwen3_5ForCausalLM  # noqa: F401
 
-    from trtllm_qwen35.backends.transformers.model import skeleton
+    from trtllm_qwen35.engines.embedded.runtime.model import skeleton
 
     reader = Reader()
 

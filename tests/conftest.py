@@ -6,7 +6,7 @@ import torch
 
 from tests.humming.stand_in import humming_on_the_cpu
 from trtllm_qwen35.layers.humming.gemm import gemm_for
-from trtllm_qwen35.planning.kernels import humming
+from trtllm_qwen35.planning import humming
 
 pytest.register_assert_rewrite("tests.api.agent")
 torch.set_num_threads(1)  # the models are tiny, and xdist workers already take the cores

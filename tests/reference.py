@@ -1,6 +1,6 @@
 """Expected logits for edited checkpoints, from Transformers through `load_model`.
 
-tests/backends/test_load_model.py holds `load_model` itself to ModelOpt's decoders.
+tests/engines/test_load_model.py holds `load_model` itself to ModelOpt's decoders.
 """
 
 import torch

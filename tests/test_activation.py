@@ -26,7 +26,7 @@ def step(module, function, event):
     setattr(sys.modules[module], function, run)
 
 step("trtllm_qwen35.hosts.adapters.table", "adapt_transformers", "before")
-step("trtllm_qwen35.backends.registration", "register_pytorch", "after")
+step("trtllm_qwen35.engines.registration", "register_pytorch", "after")
 """
 ALL_EVENTS = ["before", "host", "after"]
 

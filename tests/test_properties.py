@@ -9,11 +9,10 @@ import torch
 from tests.fixtures import NAMES, made
 from trtllm_qwen35 import open_checkpoint
 from trtllm_qwen35.checkpoint.names import canonical
+from trtllm_qwen35.engines.selection import make_plan
 from trtllm_qwen35.formats import PLAIN
 from trtllm_qwen35.hosts.gpus import Gpu
 from trtllm_qwen35.hosts.options.values import Backend, Options
-from trtllm_qwen35.planning.memory import estimate_memory
-from trtllm_qwen35.planning.plan import make_plan
 from trtllm_qwen35.planning.target import Switches, Target
 from trtllm_qwen35.weights import dequantize_nvfp4, repack
 
@@ -74,11 +73,11 @@ def test_a_plan_places_each_linear_once_and_explains_each_change(seed):
         Switches(),
     )
     plan = make_plan(checkpoint, target)
-    placed = [part.name for unit in plan.units for part in unit.parts]
+    placed = [part.name for module in plan.modules for part in module.parts]
     assert sorted(placed) == sorted(linear.name for linear in checkpoint.all_linears())
-    for unit in plan.units:
-        changed = any(part.format is not unit.runs_as for part in unit.parts)
-        assert changed == bool(unit.why_dequantized) and (not changed or unit.runs_as is PLAIN)
-    assert make_plan(checkpoint, target).units == plan.units
+    for module in plan.modules:
+        changed = any(part.format is not module.runs_as for part in module.parts)
+        assert changed == bool(module.why_dequantized) and (not changed or module.runs_as is PLAIN)
+    assert make_plan(checkpoint, target).modules == plan.modules
     packed = make_plan(checkpoint, dataclasses.replace(target, switches=Switches(w4a4=True)))
-    assert estimate_memory(packed).weights <= estimate_memory(plan).weights
+    assert packed.memory.weights <= plan.memory.weights

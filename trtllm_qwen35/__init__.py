@@ -10,16 +10,16 @@ TYPE_CHECKING = False  # importing `typing` alone would cost more than the hook'
 if TYPE_CHECKING:
     from . import weights as weights
     from .activation import register as register
-    from .backends.transformers.model import load_model as load_model
     from .checkpoint import open_checkpoint as open_checkpoint
     from .commands.check.check import check as check
     from .commands.smoke.smoke import smoke as smoke
+    from .engines.embedded.runtime.model import load_model as load_model
     from .findings import Qwen35Error as Qwen35Error
 
 _HOMES = {
     "Qwen35Error": ".findings",
     "check": ".commands.check.check",
-    "load_model": ".backends.transformers.model",
+    "load_model": ".engines.embedded.runtime.model",
     "open_checkpoint": ".checkpoint",
     "register": ".activation",
     "smoke": ".commands.smoke.smoke",

@@ -42,12 +42,12 @@ def _run(step: str) -> None:
 
 # For each watched module: the step before its code runs, and the step after.
 _MOMENTS = {
-    HOST: (".hosts.adapters.table:adapt_transformers", ".backends.registration:register_pytorch"),
+    HOST: (".hosts.adapters.table:adapt_transformers", ".engines.registration:register_pytorch"),
     f"{HOST}._torch.auto_deploy": (
         ".hosts.adapters.table:adapt_for_autodeploy",
-        ".backends.registration:register_autodeploy",
+        ".engines.registration:register_autodeploy",
     ),
-    SERVER: ("", ".backends.registration:register_server"),
+    SERVER: ("", ".engines.trtllm.runtime.serving.registration:register_server"),
 }
 
 

@@ -16,6 +16,10 @@ class Change:
     """The text is a `convert` command for the release and GPU at hand."""
     drops_vision: bool = False
 
+    @property
+    def changes_engine(self) -> bool:
+        return any(name in ("backend", "trtllm") for name, _ in self.request)
+
 
 def as_yaml(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
@@ -51,11 +55,9 @@ def set_switch(name: str, on: bool, effect: str) -> Change:
 
 
 def together(*changes: Change) -> Change:
-    """Where two set the same option, the later one stands."""
+    """Where two changes set the same option, the first one stands."""
     kept = [
-        change
-        for index, change in enumerate(changes)
-        if not any(_same_subject(change, later) for later in changes[index + 1 :])
+        c for index, c in enumerate(changes) if not any(_overlap(c, earlier) for earlier in changes[:index])
     ]
     return Change(
         ", and ".join(change.text for change in kept),
@@ -67,9 +69,9 @@ def together(*changes: Change) -> Change:
     )
 
 
-def _same_subject(one: Change, other: Change) -> bool:
+def _overlap(one: Change, other: Change) -> bool:
     subjects = [{name for name, _ in (*c.options, *c.request, *c.switches)} for c in (one, other)]
-    return bool(subjects[0]) and subjects[0] == subjects[1]
+    return one == other or bool(subjects[0] & subjects[1])
 
 
 NO_SPECULATION = remove_option("speculative_config")

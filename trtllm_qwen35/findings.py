@@ -28,13 +28,17 @@ class Finding:
     forceable: bool = False
     """An error that `TRTLLM_QWEN35_FORCE=1` may pass."""
     changes: tuple[Change, ...] = field(default=(), compare=False, repr=False)
-    """The fixes that can be tried, each on its own, with the mildest first."""
+    """The fixes as changes, each of which mends it, with the mildest first."""
 
     def moved(self, old: str, new: str) -> "Finding":
-        """With the path `old` spelled `new`."""
+        """Returns the finding with the path `old` spelled `new`."""
         message, fix, place = (text.replace(old, new) for text in (self.message, self.fix, self.place))
         changes = tuple(replace(change, text=change.text.replace(old, new)) for change in self.changes)
         return replace(self, message=message, fix=fix, place=place, changes=changes)
+
+    def with_changes(self, changes: Iterable[Change]) -> "Finding":
+        changes = tuple(changes)[:3]
+        return replace(self, fix="; or ".join(change.text for change in changes) or self.fix, changes=changes)
 
     def __str__(self) -> str:
         lines = [f"{self.severity.value}[{self.code}]: {self.message}"]
@@ -52,12 +56,8 @@ def _finding(
 ) -> Finding:
     if isinstance(fix, str):
         return Finding(severity, code, message, fix, str(place), forceable)
-    changes = (fix,) if isinstance(fix, Change) else tuple(fix)
-    return Finding(severity, code, message, any_of(changes[:3]), str(place), forceable, changes)
-
-
-def any_of(changes: Iterable[Change]) -> str:
-    return "; or ".join(change.text for change in changes)
+    changes = [fix] if isinstance(fix, Change) else fix
+    return Finding(severity, code, message, "", str(place), forceable).with_changes(changes)
 
 
 def error(code: str, message: str, fix: Fix, place: object = "", *, forceable: bool = False) -> Finding:

@@ -15,8 +15,8 @@ from trtllm_qwen35 import load_model, open_checkpoint
 from trtllm_qwen35.api.generator import Generator, Output, Prompt, Token
 from trtllm_qwen35.api.routes import make_app
 from trtllm_qwen35.api.service import Service
-from trtllm_qwen35.backends.transformers.generator import EmbeddedGenerator
 from trtllm_qwen35.checkpoint.generation_config import read_generation_config
+from trtllm_qwen35.engines.embedded.runtime.generator import EmbeddedGenerator
 from trtllm_qwen35.sampling.vocabulary import Vocabulary, VocabularySource
 
 

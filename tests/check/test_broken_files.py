@@ -17,9 +17,9 @@ from tests.convert.helpers import contents, convert, drop
 from tests.fixtures import edited, made, read_tensors
 from tests.fixtures.word_rule import HINDI, with_qwens_word_rule
 from trtllm_qwen35 import Qwen35Error, check, load_model
-from trtllm_qwen35.backends.transformers.tokenizer import open_tokenizer
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.cli import main
+from trtllm_qwen35.engines.embedded.runtime.tokenizer import open_tokenizer
 from trtllm_qwen35.findings import Severity
 from trtllm_qwen35.hosts.adapters.tokenizer import load_tokenizer
 

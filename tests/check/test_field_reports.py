@@ -9,8 +9,8 @@ import torch
 from tests.fixtures import edited, expected, made, relative_error
 from tests.reference import transformers_logits
 from trtllm_qwen35 import open_checkpoint
+from trtllm_qwen35.engines.trtllm.installation import transformers_pair
 from trtllm_qwen35.hosts.capabilities import capabilities_of
-from trtllm_qwen35.hosts.installed import transformers_pair
 from trtllm_qwen35.hosts.releases import Release
 
 from .support import NATIVE, NOT_THINKING, THINKING, codes, finding, run_check, with_template

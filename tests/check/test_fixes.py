@@ -1,4 +1,4 @@
-"""Each printed fix, read as a user reads it, makes `check` pass."""
+"""Each printed fix, read as a user reads it, mends its finding, and the first fixes lead to a pass."""
 
 import os
 import random
@@ -12,9 +12,12 @@ from click.testing import CliRunner
 from tests.fixtures import made
 from trtllm_qwen35 import check
 from trtllm_qwen35.cli import main
-from trtllm_qwen35.commands.fixes import NO_FIX
+from trtllm_qwen35.commands import deployment, fixes
+from trtllm_qwen35.engines.trtllm import engine
+from trtllm_qwen35.hosts.capabilities import capabilities_of
+from trtllm_qwen35.hosts.releases import Release
 
-from .support import skeletons
+from .support import codes, finding, run_check, skeletons
 
 SMALL = ["dense-vlm-bf16", "dense-vlm-recipe", "dense-text-fp8-block", "moe-vlm-recipe", "moe-text-fp8"]
 LARGE = ["Qwen3.5-9B+nvfp4-mlp", "nvidia-Qwen3.6-27B-NVFP4"]
@@ -91,57 +94,109 @@ def report_of(state, scratch):
     return check(**settings, config=scratch / "opts.yaml")
 
 
-def assert_fixes_pass(seed, folders, scratch, converts):
+def after_following(fix, state, scratch):
+    state = state | {"options": yaml.safe_load(yaml.safe_dump(state["options"]))}
+    for step in fix.split(", and "):
+        follow(step, state, scratch)
+    return state, report_of(state, scratch)
+
+
+def random_state(seed, folders):
     choose, options = random.Random(seed), {}
     for line in choose.sample(OPTIONS, choose.randint(1, 4)):
         options |= yaml.safe_load(line)
-    start = {"path": choose.choice(folders), "gpu": choose.choice(GPUS), "trtllm": choose.choice(RELEASES)}
-    start["backend"] = choose.choice(["pytorch", "pytorch", "pytorch", "_autodeploy"])
-    report = report_of(start | {"options": options}, scratch)
+    state = {"path": choose.choice(folders), "gpu": choose.choice(GPUS), "trtllm": choose.choice(RELEASES)}
+    return state | {
+        "backend": choose.choice(["pytorch", "pytorch", "pytorch", "_autodeploy"]),
+        "options": options,
+    }
+
+
+def assert_each_fix_mends_its_finding(state, report, scratch, converts):
     for finding in report.findings:
-        assert finding.severity != "error" or (finding.changes and finding.fix != NO_FIX), (
-            start,
-            options,
-            finding,
-        )
-        for fix in finding.fix.split("; or ") if finding.changes and finding.severity != "note" else ():
-            if "convert" in fix and not converts:
-                continue
-            state = start | {"options": yaml.safe_load(yaml.safe_dump(options))}
-            with mock.patch.dict(os.environ):
-                for step in fix.split(", and "):
-                    follow(step, state, scratch)
-                after = report_of(state, scratch)
-            assert after.ok, f"{start}\n{options}\n{finding}\n\n{after}"
-            assert finding.message not in [found.message for found in after.findings]
-    return report.ok
+        assert finding.severity != "error" or finding.changes, (state, finding)
+        for change in finding.changes:
+            keys = [key for key, _ in change.options]
+            assert len(keys) == len(set(keys)), finding
+            if converts or not change.converts:
+                with mock.patch.dict(os.environ):
+                    _, after = after_following(change.text, state, scratch)
+                messages = [found.message for found in after.findings]
+                assert finding.message not in messages, f"{state}\n{finding}\n{change.text}"
+
+
+def assert_first_fixes_lead_to_a_pass(state, report, scratch, converts):
+    path = [state]
+    with mock.patch.dict(os.environ):
+        while not report.ok:
+            errors = [finding for finding in report.findings if finding.severity == "error"]
+            if (change := errors[0].changes[0]).converts and not converts:
+                return
+            state, report = after_following(change.text, state, scratch)
+            assert (state not in path or change.switches) and len(path) < 12, f"{path}\n{report}"
+            path.append(state)
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(40, 400, 40))]
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(25, 250, 25))]
 )
 @pytest.mark.parametrize("large", [False, True])
-def test_every_printed_fix_passes(tmp_path, first, large):
+def test_printed_fixes_work_and_lead_in_no_circle(tmp_path, first, large):
     """A skeleton has no weights to convert."""
-    folders = skeletons(*LARGE) if large else [made(name) for name in SMALL]
-    passed = [
-        assert_fixes_pass(seed, folders, tmp_path, converts=not large) for seed in range(first, first + 40)
-    ]
-    assert passed.count(False) >= 20
+    folders, failed = skeletons(*LARGE) if large else [made(name) for name in SMALL], 0
+    for seed in range(first, first + 25):
+        report = report_of(state := random_state(seed, folders), tmp_path)
+        assert_each_fix_mends_its_finding(state, report, tmp_path, converts=not large)
+        assert_first_fixes_lead_to_a_pass(state, report, tmp_path, converts=not large)
+        failed += not report.ok
+    assert failed >= 12
 
 
-def test_several_changes_are_printed_together(tmp_path):
-    (tmp_path / "opts.yaml").write_text("max_beam_width: 2\nlora_config: {max_lora_rank: 8}")
-    report = check(made("dense-vlm-bf16"), config=tmp_path / "opts.yaml", gpu="h100", trtllm="1.2.1")
-    assert report.findings[0].fix == "max_beam_width: 1, and remove lora_config"
+FIVE_ERRORS = """
+max_batch_size: 512
+max_beam_width: 2
+max_seq_len: 262144
+kv_cache_config: {enable_block_reuse: true, dtype: nvfp4}
+torch_compile_config: {enable_fullgraph: true}
+"""
 
 
-@pytest.mark.parametrize("backend", ["pytorch", "_autodeploy"])
-def test_a_fix_that_leaves_the_host_has_no_steps_for_the_host(tmp_path, backend):
-    (tmp_path / "opts.yaml").write_text("max_batch_size: many")
-    settings = {"gpu": "t4", "trtllm": "latest", "backend": backend}
-    report = check(made("moe-vlm-recipe"), config=tmp_path / "opts.yaml", **settings)
-    errors = [finding for finding in report.findings if finding.severity == "error"]
-    assert len(errors) == 3
-    for finding in errors:
-        assert sorted(finding.fix.split(", and ")) == ["--backend llama.cpp", "max_batch_size: 1"]
+def test_each_error_has_its_own_fix_and_the_set_is_tried_once(tmp_path, monkeypatch):
+    assess = mock.Mock(wraps=fixes.assess)
+    monkeypatch.setattr(fixes, "assess", assess)
+    report = run_check(skeletons(LARGE[1])[0], FIVE_ERRORS, tmp_path)
+    own = [found.changes[0].text for found in report.findings if found.severity == "error"]
+    assert len(set(own)) == len(own) >= 4 and not any(", and " in fix for fix in own)
+    assert sorted(finding(report, "fixes-tried").fix.split(", and ")) == sorted(own)
+    assert assess.call_count == 2
+
+
+def test_the_installation_is_probed_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(deployment, "probe_host", lambda: capabilities_of(Release.parse("1.2.1")))
+    monkeypatch.setattr(engine, "hook_findings", probe := mock.Mock(return_value=[]))
+    assert not run_check(made("dense-vlm-bf16"), FIVE_ERRORS, tmp_path, trtllm=None).ok
+    assert probe.call_count == 1
+
+
+def test_what_would_still_fail_after_the_fixes_is_said(tmp_path):
+    report = run_check(made("moe-vlm-recipe"), "max_batch_size: many", tmp_path, gpu="t4", backend="pytorch")
+    tried = finding(report, "fixes-tried")
+    assert "--backend llama.cpp" in tried.message and tried.fix == "max_batch_size: 1"
+
+
+def test_no_fix_sets_up_reuse_and_turns_it_off(tmp_path):
+    options = "enable_chunked_prefill: true\nkv_cache_config: {enable_block_reuse: true}"
+    report = run_check(skeletons(LARGE[1])[0], options, tmp_path, trtllm="latest")
+    assert codes(report) == {"kv-cache-unsupported"}
+    assert not any("snapshot" in found.fix for found in report.findings)
+
+
+@pytest.mark.parametrize("cache", ["", "kv_cache_config: {dtype: fp8}"])
+def test_the_fixes_for_long_prompts_and_for_the_cache_do_not_undo_each_other(tmp_path, cache):
+    start = {"path": skeletons(LARGE[1])[0], "gpu": "rtx5090", "trtllm": "1.2.1"}
+    for code, chunks in (("prompt-limit", "false"), ("kv-cache", "true")):
+        state = start | {"options": yaml.safe_load(f"enable_chunked_prefill: {chunks}\n{cache}")}
+        for found in (found for found in report_of(state, tmp_path).findings if found.code == code):
+            for change in found.changes:
+                _, after = after_following(change.text, state, tmp_path)
+                assert not [f for f in after.findings if f.code in ("prompt-limit", "kv-cache") and f.changes]

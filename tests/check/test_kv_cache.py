@@ -7,8 +7,8 @@ import yaml
 
 from tests.cli.conftest import cli
 from tests.fixtures import edited, made
-from trtllm_qwen35.commands.deployment import ServingRequest
 from trtllm_qwen35.commands.recipe import write_recipe
+from trtllm_qwen35.engines.requests import ServingRequest
 
 from .support import CLASSIC, NATIVE, codes, finding, run_check
 

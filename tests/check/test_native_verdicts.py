@@ -9,9 +9,10 @@ import yaml
 
 from tests.cli.conftest import cli
 from tests.fixtures import edited, made, read_tensors
-from trtllm_qwen35.commands.deployment import ServingRequest
 from trtllm_qwen35.commands.recipe import write_recipe
-from trtllm_qwen35.hosts import capabilities, native_releases
+from trtllm_qwen35.engines.native import releases as native_releases
+from trtllm_qwen35.engines.requests import ServingRequest
+from trtllm_qwen35.hosts import capabilities
 from trtllm_qwen35.hosts.releases import Since
 
 from .support import codes, finding, run_check, skeletons

@@ -3,8 +3,7 @@ import pytest
 from tests.fixtures import made
 from trtllm_qwen35.hosts.capabilities import UNKNOWN_HOST
 from trtllm_qwen35.hosts.options.file import parse_options
-from trtllm_qwen35.hosts.options.reader import resolve_options
-from trtllm_qwen35.hosts.options.values import Backend
+from trtllm_qwen35.hosts.options.reader import OptionReader, read_common_options
 
 from .support import NATIVE, codes, finding, run_check
 
@@ -122,7 +121,7 @@ def test_model_kwargs_change_the_plan(check_text):
 def test_either_size_of_the_experts_division_gives_the_other():
     def ep_size(options):
         file = parse_options(f"tensor_parallel_size: 8\n{options}", "o.yaml")
-        return resolve_options(file, UNKNOWN_HOST, Backend.PYTORCH)[0].ep_size
+        return read_common_options(OptionReader(file, UNKNOWN_HOST)).ep_size
 
     keys = ("", "moe_tensor_parallel_size: 2", "moe_expert_parallel_size: 4", "moe_tensor_parallel_size: -1")
     assert [ep_size(key) for key in keys] == [1, 4, 4, 1]

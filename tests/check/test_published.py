@@ -10,8 +10,8 @@ from tests.cli.conftest import cli  # noqa: F401
 from tests.fixtures import REPOSITORY, SHARED, SHARED_NAMES, made, shared
 from trtllm_qwen35 import open_checkpoint
 from trtllm_qwen35.checkpoint.config import names_qwen3_5
-from trtllm_qwen35.commands.deployment import ServingRequest
-from trtllm_qwen35.commands.recipe import Goal, write_recipe
+from trtllm_qwen35.commands.recipe import write_recipe
+from trtllm_qwen35.engines.requests import Goal, ServingRequest
 
 from .shipped import SHIPPED, generated
 from .support import CLASSIC, NATIVE, codes, finding, run_check, skeletons, with_template

@@ -5,8 +5,8 @@ import yaml
 
 from tests.fixtures import edited, made
 from trtllm_qwen35 import Qwen35Error
-from trtllm_qwen35.commands.deployment import ServingRequest
 from trtllm_qwen35.commands.recipe import write_recipe
+from trtllm_qwen35.engines.requests import ServingRequest
 
 from .support import NATIVE, THINKING, run_check, with_template
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import trtllm_qwen35
-from trtllm_qwen35.commands.serve import engines as serving
+from trtllm_qwen35.engines.embedded import launch as serving
 
 
 def test_installed_command_prints_the_version():

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +18,8 @@ import trtllm_qwen35
 from tests.fixtures import edited
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.commands.selftest import selftest
-from trtllm_qwen35.commands.serve.engines import why_embedded_cannot_serve
-from trtllm_qwen35.findings import error
+from trtllm_qwen35.engines.embedded.launch import why_embedded_cannot_serve
+from trtllm_qwen35.findings import Qwen35Error, error
 
 COUNT = len(json.loads((EXAMPLE_MODEL / "answers.json").read_text()))
 START = f"""#!{sys.executable}
@@ -107,7 +108,7 @@ def test_wrong_answer_fails_where_nothing_can_serve(cli, tmp_path, monkeypatch):
 
     monkeypatch.setattr(selftest, "EXAMPLE_MODEL", edited(EXAMPLE_MODEL, tmp_path, tensors=silence_the_mlps))
     obstacle = error("package-missing", "it needs uvicorn", "install it")
-    monkeypatch.setattr(selftest, "why_embedded_cannot_serve", lambda: obstacle)
+    monkeypatch.setattr(selftest, "require_packages", mock.Mock(side_effect=Qwen35Error(obstacle)))
     result = cli("selftest")
     assert result.exit_code == 1
     for fact in ("error[answer-wrong]", "no server was tested: it needs uvicorn", "selftest FAILED"):
@@ -122,7 +123,7 @@ def test_wrong_answer_fails_where_nothing_can_serve(cli, tmp_path, monkeypatch):
 )
 def test_a_wrong_rope_or_norm_changes_the_answers(cli, monkeypatch, fault):
     from tests.smoke.servers import FAULTS
-    from trtllm_qwen35.backends.transformers import model
+    from trtllm_qwen35.engines.embedded.runtime import model
 
     load, obstacle = model.load_on, error("package-missing", "it needs uvicorn", "install it")
 
@@ -133,7 +134,7 @@ def test_a_wrong_rope_or_norm_changes_the_answers(cli, monkeypatch, fault):
         return loaded
 
     monkeypatch.setattr(model, "load_on", load_with_the_fault)
-    monkeypatch.setattr(selftest, "why_embedded_cannot_serve", lambda: obstacle)
+    monkeypatch.setattr(selftest, "require_packages", mock.Mock(side_effect=Qwen35Error(obstacle)))
     with contextlib.ExitStack() as patches:
         result = cli("selftest")
     assert result.exit_code == 1 and "error[answer-wrong]" in result.stdout

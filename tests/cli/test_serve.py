@@ -12,8 +12,8 @@ import pytest
 
 from tests.check.support import THINKING, with_template
 from tests.fixtures import made
-from trtllm_qwen35.backends.transformers import server
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
+from trtllm_qwen35.engines.embedded.runtime import server
 
 FAKE_COMMAND = f"""#!{sys.executable}
 import json, os, signal, sys

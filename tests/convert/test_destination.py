@@ -13,7 +13,7 @@ import pytest
 
 from tests.fixtures import edited, made
 from trtllm_qwen35 import Qwen35Error
-from trtllm_qwen35.commands.convert.destination import staged
+from trtllm_qwen35.checkpoint.destination import staged
 
 from .helpers import contents, convert
 

@@ -12,7 +12,7 @@ from trtllm_qwen35 import Qwen35Error, load_model, open_checkpoint, smoke
 from trtllm_qwen35.checkpoint import patterns
 from trtllm_qwen35.checkpoint.metadata import parse_metadata
 from trtllm_qwen35.formats import INT4, recognise_any_size
-from trtllm_qwen35.weights.codecs import decode, dequantize, encoded, row_runs
+from trtllm_qwen35.weights.codecs import decode, dequantize, encoded, row_chunks
 from trtllm_qwen35.weights.reader import Reader
 
 from .checkpoints import OTHERS, other, with_libraries
@@ -63,7 +63,7 @@ def test_transformers_own_quantizers_load_what_convert_writes(tmp_path):
 def test_a_linear_is_known_without_its_config_and_decodes_in_runs(name):
     linear = open_checkpoint(other(name)).tensors.linears["model.layers.0.linear_attn.in_proj_qkv"]
     assert recognise_any_size(linear.name, {t.name.rpartition(".")[2]: t for t in linear.tensors}) == linear
-    runs = [decode(linear, encoded(linear, Reader()), torch.float32, rows) for rows in row_runs(linear, 1)]
+    runs = [decode(linear, encoded(linear, Reader()), torch.float32, rows) for rows in row_chunks(linear, 1)]
     assert len(runs) == 8 and torch.equal(torch.cat(runs), dequantize(linear, Reader(), torch.float32))
 
 

@@ -29,7 +29,7 @@ class Int16Codec(Float32Codec):
     def read(self, linear, reader):
         return {"weight": reader.read(linear.weight), "scale": reader.read(linear.weight_scale)}
 
-    def decode_run(self, linear, tensors, rows):
+    def decode_chunk(self, linear, tensors, rows):
         return tensors["weight"][rows] * tensors["scale"][rows]
 
 

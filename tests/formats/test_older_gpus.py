@@ -16,14 +16,14 @@ from torch.utils._pytree import tree_leaves
 from tests.cli.conftest import cli
 from tests.fixtures import NAMES, expected, made, relative_error
 from trtllm_qwen35 import Qwen35Error, load_model, open_checkpoint
-from trtllm_qwen35.backends.transformers import placement
-from trtllm_qwen35.backends.transformers.model import check_checkpoint, load_on
-from trtllm_qwen35.backends.transformers.placement import Devices
-from trtllm_qwen35.checks import embedded
+from trtllm_qwen35.engines.embedded import checks as embedded
+from trtllm_qwen35.engines.embedded.runtime import placement
+from trtllm_qwen35.engines.embedded.runtime.model import check_checkpoint, load_on
+from trtllm_qwen35.engines.embedded.runtime.placement import Devices
+from trtllm_qwen35.engines.embedded.spreading import spread
 from trtllm_qwen35.formats import INT4, NVFP4, PLAIN
 from trtllm_qwen35.hosts.gpus import Gpu
 from trtllm_qwen35.layers.decoding import DecodingLinear
-from trtllm_qwen35.planning.embedded import spread
 
 from .checkpoints import OTHERS, other
 
@@ -95,7 +95,7 @@ def test_packed_weights_generate_the_oracles_reply():
 def test_weights_are_decoded_once_where_that_fits_and_refused_where_nothing_does():
     checkpoint = open_checkpoint(made("dense-vlm-recipe"))
     plan, _ = check_checkpoint(checkpoint, gpu=Gpu("V100", 70, 16 << 30))
-    assert plan.dtype == "float16" and {unit.runs_as for unit in plan.units} == {PLAIN}
+    assert plan.dtype == "float16" and {spec.runs_as for spec in plan.modules} == {PLAIN}
     with pytest.raises(Qwen35Error, match="weights-too-large"):
         check_checkpoint(checkpoint, gpu=Gpu("V100", 70, 1000))
 
@@ -155,7 +155,7 @@ def test_installed_triton_kernels_are_not_used(tmp_path):
 import torch
 from transformers.integrations import hub_kernels
 getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {{}}).clear()  # so that it takes the CPU for a GPU
-from trtllm_qwen35.backends.transformers.model import Devices, Gpu, load_on
+from trtllm_qwen35.engines.embedded.runtime.model import Devices, Gpu, load_on
 for sm in (80, 70):
     devices = Devices((torch.device("cpu"),), gpu=Gpu("", sm, 2**30))
     model = load_on({str(made("dense-text-fp8"))!r}, "auto", devices)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trtllm_qwen35.backends.transformers.placement import Devices, find_devices
+from trtllm_qwen35.engines.embedded.runtime.placement import Devices, find_devices
 from trtllm_qwen35.hosts.gpus import Gpu
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")]

@@ -8,17 +8,17 @@ from benchmarks.synthetic import MODELS, write_model
 from tests.fixtures import expected
 from tests.humming.support import PACKED, folder_of
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.backends.transformers.model import load_on
-from trtllm_qwen35.backends.transformers.placement import find_devices
+from trtllm_qwen35.engines.embedded.runtime.model import load_on
+from trtllm_qwen35.engines.embedded.runtime.placement import find_devices
+from trtllm_qwen35.engines.selection import make_plan
 from trtllm_qwen35.hosts.options.values import Backend, Options
 from trtllm_qwen35.layers.humming import HummingExperts, HummingLinear, verified
 from trtllm_qwen35.layers.humming.verification import disagreement, fault_of
-from trtllm_qwen35.planning.kernel import Provider
-from trtllm_qwen35.planning.kernels.humming import products
-from trtllm_qwen35.planning.plan import make_plan
+from trtllm_qwen35.planning.choice import Provider
+from trtllm_qwen35.planning.humming import gemm_specs
+from trtllm_qwen35.planning.modules import ParallelStyle
 from trtllm_qwen35.planning.target import Target
-from trtllm_qwen35.planning.units import Kind
-from trtllm_qwen35.weights.packed import ExpertShare
+from trtllm_qwen35.weights.packed import ExpertShard
 from trtllm_qwen35.weights.reader import Reader
 
 from .conftest import ON_GPU
@@ -46,13 +46,13 @@ def plan_on(devices, folder, dtype="auto"):
 
 
 def each_shape(plan):
-    units = {products(unit): unit for unit in plan.units_of(Provider.HUMMING)}
-    assert units
-    return units.values()
+    modules = {gemm_specs(module): module for module in plan.modules_of(Provider.HUMMING)}
+    assert modules
+    return modules.values()
 
 
 def assert_agrees_with_the_decoder(plan, device):
-    faults = {unit.name: fault_of(plan, unit, device) for unit in each_shape(plan)}
+    faults = {module.name: fault_of(plan, module, device) for module in each_shape(plan)}
     assert not any(faults.values()), faults
 
 
@@ -90,28 +90,28 @@ def test_the_check_at_load_catches_a_wrong_kernel(devices, monkeypatch):
     plan, right = plan_on(devices, folder_of("moe-vlm-recipe")), humming.ops.humming_gemm
     assert verified(plan, lambda _: devices.all[0]) is plan
     monkeypatch.setattr(humming.ops, "humming_gemm", lambda **call: right(**call) * 1.05)
-    assert not verified(plan, lambda _: devices.all[0]).units_of(Provider.HUMMING)
+    assert not verified(plan, lambda _: devices.all[0]).modules_of(Provider.HUMMING)
 
 
-def _layer_and_inputs(plan, unit, device, tokens):
+def _layer_and_inputs(plan, module, device, tokens):
     """The layer, and a function that draws new inputs for it."""
     config, dtype = plan.checkpoint.config, getattr(torch, plan.dtype)
 
     def draw():
-        x = torch.randn(tokens, products(unit)[0].columns, dtype=dtype, device=device)
-        if unit.kind is not Kind.EXPERTS:
+        x = torch.randn(tokens, gemm_specs(module)[0].columns, dtype=dtype, device=device)
+        if module.style is not ParallelStyle.EXPERTS:
             return (x,)
         scores, chosen = torch.randn(tokens, config.num_experts, device=device).topk(
             config.num_experts_per_tok
         )
         return x, chosen, scores.softmax(-1)
 
-    if unit.kind is Kind.EXPERTS:
-        layer = HummingExperts(unit, ExpertShare())
-        layer.load(layer, plan, unit, Reader(), device, ExpertShare())
+    if module.style is ParallelStyle.EXPERTS:
+        layer = HummingExperts(module, ExpertShard())
+        layer.load(layer, plan, module, Reader(), device, ExpertShard())
     else:
-        layer = HummingLinear(unit)
-        layer.load(layer, plan, unit, Reader(), device)
+        layer = HummingLinear(module)
+        layer.load(layer, plan, module, Reader(), device)
     return layer, draw
 
 
@@ -122,8 +122,8 @@ def test_a_cuda_graph_replays_with_new_inputs_and_routing(name, tokens):
     """The check at load is the only run before the capture, as in a server."""
     devices = find_devices("cuda:0")
     plan = verified(plan_on(devices, folder_of(name)), lambda _: devices.all[0])
-    for unit in each_shape(plan):
-        layer, draw = _layer_and_inputs(plan, unit, devices.all[0], tokens)
+    for module in each_shape(plan):
+        layer, draw = _layer_and_inputs(plan, module, devices.all[0], tokens)
         inputs, graph = draw(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             outputs = layer(*inputs)
@@ -131,4 +131,4 @@ def test_a_cuda_graph_replays_with_new_inputs_and_routing(name, tokens):
             for held, new in zip(inputs, draw(), strict=True):
                 held.copy_(new)
             graph.replay()
-            assert not disagreement(outputs, layer(*inputs).float()), unit.name
+            assert not disagreement(outputs, layer(*inputs).float()), module.name

@@ -15,7 +15,7 @@ from trtllm_qwen35.checkpoint.names import pattern_of
 from trtllm_qwen35.formats import INT4, PLAIN
 from trtllm_qwen35.hosts.options.values import Backend, Options
 from trtllm_qwen35.planning.memory import RESERVE_BYTES
-from trtllm_qwen35.planning.units import group_units
+from trtllm_qwen35.planning.modules import group_modules
 
 RECIPES = ("dense-vlm-recipe", "moe-vlm-recipe")
 TP2 = {"tensor_parallel_size": 2}
@@ -25,8 +25,8 @@ AMPERE = {"rig": {"sm": 86}}
 
 def rig_for(name):
     """Of these formats, the host has only INT4 on Ampere, and not that on Blackwell."""
-    units = group_units(open_checkpoint(folder_of(name)), Backend.PYTORCH, Options())
-    return {"sm": 120 if any(unit.stored is INT4 for unit in units) else 86}
+    specs = group_modules(open_checkpoint(folder_of(name)), Backend.PYTORCH, Options())
+    return {"sm": 120 if any(spec.stored is INT4 for spec in specs) else 86}
 
 
 def case(*values):
@@ -34,8 +34,8 @@ def case(*values):
 
 
 def quantized_modules(folder, backend):
-    units = group_units(open_checkpoint(folder), backend, Options())
-    return {pattern_of(unit.name) for unit in units if unit.stored is not PLAIN}
+    specs = group_modules(open_checkpoint(folder), backend, Options())
+    return {pattern_of(spec.name) for spec in specs if spec.stored is not PLAIN}
 
 
 def packed(dtypes):

@@ -16,10 +16,10 @@ from tests.host import releases
 from tests.host.rig.process import environment
 from tests.host.scenarios import loaded
 from tests.host.speculation import references
-from trtllm_qwen35.commands.deployment import ServingRequest
 from trtllm_qwen35.commands.recipe import write_recipe
+from trtllm_qwen35.engines.requests import ServingRequest
+from trtllm_qwen35.engines.trtllm.known_keys import keys_of
 from trtllm_qwen35.hosts.capabilities import capabilities_of, probe_host
-from trtllm_qwen35.hosts.options.known import keys_of
 from trtllm_qwen35.hosts.options.values import Backend
 from trtllm_qwen35.hosts.releases import Release
 

@@ -30,7 +30,7 @@ def _smoke(served, folder, options=None, **asked):
 
 def _smoke_losing_state(*args, **asked):
     """With the host's own forward, which zeroes the recurrent state on every chunk of a prompt."""
-    from trtllm_qwen35.backends.pytorch.layers import GatedDeltaNet
+    from trtllm_qwen35.engines.classic.runtime.layers import GatedDeltaNet
 
     with mock.patch.object(GatedDeltaNet, "forward", GatedDeltaNet.__base__.forward):
         return _smoke(*args, **asked)

@@ -3,11 +3,11 @@ import torch
 from tests.fixtures import NAMES, made
 from tests.formats.checkpoints import OTHERS, other
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.backends.transformers.model import load_on
-from trtllm_qwen35.backends.transformers.placement import Devices
+from trtllm_qwen35.engines.embedded.runtime.model import load_on
+from trtllm_qwen35.engines.embedded.runtime.placement import Devices
+from trtllm_qwen35.engines.selection import make_plan
 from trtllm_qwen35.hosts.gpus import Gpu
 from trtllm_qwen35.hosts.options.values import Backend, Options
-from trtllm_qwen35.planning.plan import make_plan
 from trtllm_qwen35.planning.target import Target
 
 CPU = torch.device("cpu")

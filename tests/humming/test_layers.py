@@ -9,28 +9,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trtllm_qwen35.hosts.options.values import Backend
 from trtllm_qwen35.layers.humming import HummingExperts, HummingLinear, modules, ops
 from trtllm_qwen35.layers.humming.gemm import Gemm
-from trtllm_qwen35.planning.kernel import Provider
-from trtllm_qwen35.planning.kernels.humming import products
-from trtllm_qwen35.planning.units import Kind
+from trtllm_qwen35.planning.choice import Provider
+from trtllm_qwen35.planning.humming import gemm_specs
+from trtllm_qwen35.planning.modules import ParallelStyle
 from trtllm_qwen35.weights.codecs import dequantize
-from trtllm_qwen35.weights.packed import ExpertShare
+from trtllm_qwen35.weights.packed import ExpertShard
 from trtllm_qwen35.weights.reader import Reader
 
 from .support import CPU, plan_of
 
 
-def loaded(plan, unit, share=None):
-    if unit.kind is Kind.EXPERTS:
-        layer = HummingExperts(unit, share or ExpertShare())
-        layer.load(layer, plan, unit, Reader(), CPU, share or ExpertShare())
+def loaded(plan, module, share=None):
+    if module.style is ParallelStyle.EXPERTS:
+        layer = HummingExperts(module, share or ExpertShard())
+        layer.load(layer, plan, module, Reader(), CPU, share or ExpertShard())
     else:
-        layer = HummingLinear(unit)
-        layer.load(layer, plan, unit, Reader(), CPU, share or 0)
+        layer = HummingLinear(module)
+        layer.load(layer, plan, module, Reader(), CPU, share or 0)
     return layer
 
 
-def unit_of(plan, suffix):
-    return next(unit for unit in plan.units_of(Provider.HUMMING) if unit.name.endswith(suffix))
+def module_of(plan, suffix):
+    return next(module for module in plan.modules_of(Provider.HUMMING) if module.name.endswith(suffix))
 
 
 def routing(tokens, experts):
@@ -43,16 +43,16 @@ def routing(tokens, experts):
 def test_the_ranks_experts_add_up_to_the_whole(stand_in, monkeypatch, name, tp_size, ep_size):
     stand_in(86)
     plan = plan_of(name, tp_size=tp_size, ep_size=ep_size)
-    unit, config = unit_of(plan, "experts"), plan.checkpoint.config
-    monkeypatch.setattr(modules, "EXPERT_RUN_BYTES", unit.kernel.nbytes(unit, plan.dtype) * 9 // 20)
+    module, config = module_of(plan, "experts"), plan.checkpoint.config
+    monkeypatch.setattr(modules, "EXPERT_RUN_BYTES", module.kernel.nbytes(module, plan.dtype) * 9 // 20)
     x, (index, weights) = torch.randn(9, config.hidden_size), routing(9, config.num_experts)
     slices = tp_size // ep_size
     shares = [
-        ExpertShare(group * unit.copies, rank, slices) for group in range(ep_size) for rank in range(slices)
+        ExpertShard(group * module.copies, rank, slices) for group in range(ep_size) for rank in range(slices)
     ]
-    actual = sum(loaded(plan, unit, share)(x, index, weights) for share in shares)
+    actual = sum(loaded(plan, module, share)(x, index, weights) for share in shares)
 
-    decoded = [dequantize(part, Reader(), torch.float32) for part in unit.parts]
+    decoded = [dequantize(part, Reader(), torch.float32) for part in module.parts]
     for token, row in enumerate(actual):
         whole = 0
         for expert, weight in zip(index[token].tolist(), weights[token], strict=True):
@@ -66,7 +66,7 @@ def test_a_vocabulary_that_the_ranks_do_not_divide_is_padded(stand_in):
     rows = plan_of("dense-vlm-recipe").checkpoint.config.vocab_size
     ranks = next(count for count in (3, 5, 7) if rows % count)
     plan = plan_of("dense-vlm-recipe", backend=Backend.AUTODEPLOY, tp_size=ranks)
-    head, x = unit_of(plan, "lm_head"), torch.randn(2, plan.checkpoint.config.hidden_size)
+    head, x = module_of(plan, "lm_head"), torch.randn(2, plan.checkpoint.config.hidden_size)
     logits = torch.cat([loaded(plan, head, rank)(x) for rank in range(ranks)], dim=1)
     assert torch.allclose(
         logits[:, :rows], x @ dequantize(head.parts[0], Reader(), torch.float32).T, atol=1e-5
@@ -80,20 +80,22 @@ def test_a_vocabulary_that_the_ranks_do_not_divide_is_padded(stand_in):
 def test_the_plan_counts_the_bytes_that_humming_holds(stand_in, name):
     stand_in(86)
     plan = plan_of(name, backend=Backend.AUTODEPLOY, dtype="bfloat16")
-    for unit in plan.units_of(Provider.HUMMING):
-        held = sum(tensor.nbytes for tensor in loaded(plan, unit).parameters() if tensor.dim() > 1)
-        assert held == unit.kernel.nbytes(unit, plan.dtype), unit.name
+    for module in plan.modules_of(Provider.HUMMING):
+        held = sum(tensor.nbytes for tensor in loaded(plan, module).parameters() if tensor.dim() > 1)
+        assert held == module.kernel.nbytes(module, plan.dtype), module.name
 
 
 def test_experts_are_repacked_a_bounded_run_at_a_time(stand_in, monkeypatch):
     stand_in(86)
     plan = plan_of("moe-vlm-recipe")
-    unit, runs, prepare = unit_of(plan, "experts"), [], Gemm.prepare
-    monkeypatch.setattr(modules, "EXPERT_RUN_BYTES", 5 * unit.kernel.nbytes(unit, plan.dtype) // unit.copies)
+    module, runs, prepare = module_of(plan, "experts"), [], Gemm.prepare
+    monkeypatch.setattr(
+        modules, "EXPERT_RUN_BYTES", 5 * module.kernel.nbytes(module, plan.dtype) // module.copies
+    )
     monkeypatch.setattr(
         Gemm, "prepare", lambda gemm, weights: runs.append(len(weights)) or prepare(gemm, weights)
     )
-    loaded(plan, unit)
+    loaded(plan, module)
     assert runs == [5, 5, 5, 5, 2, 2]
 
 
@@ -109,16 +111,16 @@ class NoValues(TorchDispatchMode):
 def test_no_wait_and_no_shape_that_depends_on_data(stand_in, monkeypatch, ep_size):
     stand_in(86)
     plan = plan_of("moe-vlm-recipe", tp_size=ep_size, ep_size=ep_size)
-    units = [unit_of(plan, "experts"), unit_of(plan, "in_proj_qkvz")]
-    experts, linear = (loaded(plan, unit).to("meta") for unit in units)
-    rows, launches = [product.rows for unit in units for product in products(unit)], []
+    modules = [module_of(plan, "experts"), module_of(plan, "in_proj_qkvz")]
+    experts, linear = (loaded(plan, module).to("meta") for module in modules)
+    rows, launches = [gemm_spec.rows for module in modules for gemm_spec in gemm_specs(module)], []
 
     def launch(*, inputs, **_):
         launches.append(len(inputs))
         return inputs.new_empty(len(inputs), rows[len(launches) - 1])
 
     gemm_for = ops.gemm_for
-    monkeypatch.setattr(ops, "gemm_for", lambda product, dtype, _meta: gemm_for(product, dtype, CPU))
+    monkeypatch.setattr(ops, "gemm_for", lambda gemm_spec, dtype, _meta: gemm_for(gemm_spec, dtype, CPU))
     monkeypatch.setattr(humming.ops, "humming_gemm", launch)
     config = plan.checkpoint.config
     x, index, weights = (

@@ -10,9 +10,9 @@ from tests.fixtures import expected
 from trtllm_qwen35 import Qwen35Error
 from trtllm_qwen35.layers.humming import HummingLinear, verified
 from trtllm_qwen35.layers.humming.gemm import gemm_for
-from trtllm_qwen35.planning.kernel import Provider
-from trtllm_qwen35.planning.kernels.humming import products
-from trtllm_qwen35.planning.memory import RESERVE_BYTES, estimate_memory
+from trtllm_qwen35.planning.choice import Provider
+from trtllm_qwen35.planning.humming import gemm_specs
+from trtllm_qwen35.planning.memory import RESERVE_BYTES
 
 from . import stand_in as kernels
 from .support import CPU, PACKED, embedded_model, folder_of, plan_of
@@ -59,8 +59,8 @@ def test_a_wrong_kernel_gets_a_finding_and_its_units_are_dequantized(stand_in, m
     stand_in(86)
     plant(monkeypatch, FAULTS[fault], is_nvfp4)
     plan = verified(plan_of("dense-vlm-recipe", dtype="bfloat16"), on_cpu)
-    assert {unit.stored.name for unit in plan.units if unit.dequantized} == {"NVFP4"}
-    assert {unit.stored.name for unit in plan.units_of(Provider.HUMMING)} == {"FP8"}
+    assert {module.stored.name for module in plan.modules if module.dequantized} == {"NVFP4"}
+    assert {module.stored.name for module in plan.modules_of(Provider.HUMMING)} == {"FP8"}
     assert "warning[kernel-rejected]: Humming's kernel for NVFP4" in caplog.text
     assert "failed its check on this GPU" in caplog.text
 
@@ -75,7 +75,7 @@ def test_a_kernel_that_takes_every_row_to_the_first_expert(stand_in, monkeypatch
 
     plant(monkeypatch, to_the_first, lambda call: call["expert_layout"] is not None)
     plan = verified(plan_of("moe-vlm-recipe", dtype="bfloat16"), on_cpu)
-    assert {unit.name.rpartition(".")[2] for unit in plan.units if unit.dequantized} == {"experts"}
+    assert {module.name.rpartition(".")[2] for module in plan.modules if module.dequantized} == {"experts"}
 
 
 @torch.no_grad()
@@ -85,12 +85,12 @@ def test_the_model_is_right_after_the_fallback(stand_in, monkeypatch):
     ids, logits = expected(folder_of("moe-vlm-recipe"))
     model = embedded_model("moe-vlm-recipe", torch.float32)
     assert (model(ids).logits - logits).abs().max() < 1e-4
-    assert {m.product.format.name for m in model.modules() if isinstance(m, HummingLinear)} == {"FP8"}
+    assert {m.gemm_spec.format.name for m in model.modules() if isinstance(m, HummingLinear)} == {"FP8"}
 
 
 def test_a_fallback_that_cannot_fit_stops_the_load_with_both_causes(stand_in, monkeypatch):
     stand_in(86)
-    needs = estimate_memory(plan_of("dense-vlm-recipe", dtype="bfloat16"))
+    needs = plan_of("dense-vlm-recipe", dtype="bfloat16").memory
     tight = RESERVE_BYTES + needs.weights + 2 * needs.per_sequence
     plan = plan_of("dense-vlm-recipe", memory=tight, dtype="bfloat16")
     assert verified(plan, on_cpu) is plan
@@ -108,14 +108,14 @@ def test_a_compiler_that_fails(stand_in, monkeypatch, caplog):
         raise RuntimeError("nvrtc: error: invalid value for --gpu-architecture")
 
     monkeypatch.setattr(humming.ops, "humming_gemm", fail)
-    assert not verified(plan_of("dense-vlm-recipe"), on_cpu).units_of(Provider.HUMMING)
+    assert not verified(plan_of("dense-vlm-recipe"), on_cpu).modules_of(Provider.HUMMING)
     assert "can't be compiled or run: RuntimeError: nvrtc" in caplog.text
 
 
 def test_humming_that_is_not_installed(monkeypatch, caplog):
     gemm_for.cache_clear()
     monkeypatch.setitem(sys.modules, "humming.schema", None)
-    assert not verified(plan_of("dense-vlm-recipe"), on_cpu).units_of(Provider.HUMMING)
+    assert not verified(plan_of("dense-vlm-recipe"), on_cpu).modules_of(Provider.HUMMING)
     assert "ModuleNotFoundError" in caplog.text and "humming-kernels is installed" in caplog.text
 
 
@@ -128,8 +128,8 @@ def test_honest_rounding_passes_and_every_kernel_is_compiled(stand_in, capsys, n
     kernels.compiled.clear()
     plan = plan_of(name, sm, dtype=dtype, tp_size=2)
     assert verified(plan, on_cpu) is plan
-    used = {product for unit in plan.units_of(Provider.HUMMING) for product in products(unit)}
+    used = {gemm_spec for module in plan.modules_of(Provider.HUMMING) for gemm_spec in gemm_specs(module)}
     assert kernels.compiled == {
-        gemm_for(product, getattr(torch, dtype), CPU).layer_config for product in used
+        gemm_for(gemm_spec, getattr(torch, dtype), CPU).layer_config for gemm_spec in used
     }
     assert ("Compiling and checking" in capsys.readouterr().err) == bool(used)

@@ -5,9 +5,9 @@ import httpx
 import torch
 
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.commands.convert.gguf import convert_to_gguf
 from trtllm_qwen35.commands.selftest.server_process import running
-from trtllm_qwen35.commands.serve.llama_cpp import NO_PROMPT_CACHE
+from trtllm_qwen35.engines.llama_cpp.convert import convert_to_gguf
+from trtllm_qwen35.engines.llama_cpp.launch import NO_PROMPT_CACHE
 
 
 def to_gguf(folder, out, text_only=False):

@@ -18,9 +18,9 @@ from tests.formats.checkpoints import other
 from tests.formats.integers import as_gptq, quantized
 from tests.llama_cpp.support import to_gguf
 from trtllm_qwen35 import Qwen35Error, open_checkpoint
-from trtllm_qwen35.backends.llama_cpp import blocks as gguf_blocks
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.cli import main
+from trtllm_qwen35.engines.llama_cpp.writer import blocks as gguf_blocks
 from trtllm_qwen35.weights.codecs import dequantize
 from trtllm_qwen35.weights.reader import Reader
 

@@ -15,12 +15,12 @@ from tests.formats.checkpoints import OTHERS, other
 from tests.formats.integers import quantized
 from tests.llama_cpp.support import logprobs_of, post, serving, serving_file, to_gguf
 from trtllm_qwen35 import load_model, open_checkpoint, smoke
-from trtllm_qwen35.backends.media import prepare_prompt
-from trtllm_qwen35.backends.tower import embed_media, load_tower
-from trtllm_qwen35.backends.transformers.vision import with_media
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.commands.selftest.selftest import selftest
+from trtllm_qwen35.engines.embedded.runtime.vision import with_media
 from trtllm_qwen35.hosts.adapters.tokenizer import load_tokenizer
+from trtllm_qwen35.layers.media import prepare_prompt
+from trtllm_qwen35.layers.tower import embed_media, load_tower
 
 pytestmark = pytest.mark.usefixtures("llama_server")
 PLACES = list(range(4, 70, 5))

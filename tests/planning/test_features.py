@@ -5,13 +5,14 @@ import torch
 
 from tests.fixtures import edited, made
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.checks.parallel import sizes
-from trtllm_qwen35.checks.speculation import native_drafting, saving_states
 from trtllm_qwen35.checks.vision import vision
+from trtllm_qwen35.engines.native.checks.speculation import native_drafting
+from trtllm_qwen35.engines.selection import make_plan
+from trtllm_qwen35.engines.trtllm.checks.parallel import sizes
+from trtllm_qwen35.engines.trtllm.checks.speculation import saving_states
 from trtllm_qwen35.hosts.capabilities import capabilities_of
 from trtllm_qwen35.hosts.options.values import Backend, Options
 from trtllm_qwen35.hosts.releases import Release
-from trtllm_qwen35.planning.plan import make_plan
 from trtllm_qwen35.planning.target import Switches, Target
 
 VLM, TEXT = "moe-vlm-bf16", "dense-text-fp8"

@@ -14,13 +14,13 @@ from tests.convert.helpers import contents, convert, drop, largest_error, logits
 from tests.fixtures import NAMES, SHARED_NAMES, edited, expected, made, read_tensors, relative_error, shared
 from tests.formats.checkpoints import OTHERS, other
 from trtllm_qwen35 import Qwen35Error, open_checkpoint
-from trtllm_qwen35.backends.native import register_native
-from trtllm_qwen35.checks.native import acceptance
+from trtllm_qwen35.engines.native.checks.acceptance import acceptance
+from trtllm_qwen35.engines.registration import register_pytorch
+from trtllm_qwen35.engines.selection import make_plan
 from trtllm_qwen35.hosts.capabilities import capabilities_of
 from trtllm_qwen35.hosts.gpus import parse_gpu
 from trtllm_qwen35.hosts.options.values import Backend, Options
 from trtllm_qwen35.hosts.releases import Release
-from trtllm_qwen35.planning.plan import make_plan
 from trtllm_qwen35.planning.target import Target
 
 __all__ = ["cli"]
@@ -217,7 +217,7 @@ def native_llm(tmp_path, monkeypatch):
     host = types.SimpleNamespace(__path__=[str(tmp_path / "host")])
     monkeypatch.setitem(sys.modules, "tensorrt_llm", host)
     monkeypatch.setitem(sys.modules, "tensorrt_llm.llmapi.llm", types.SimpleNamespace(BaseLLM=BaseLLM))
-    register_native()
+    register_pytorch()
     return BaseLLM
 
 
@@ -249,7 +249,9 @@ def test_yarn_that_a_native_host_drops_is_reported(cli, native_llm, caplog, tmp_
 
 
 def test_a_native_host_is_stopped_from_chunking_into_an_fp8_cache(native_llm, monkeypatch):
-    monkeypatch.setattr("trtllm_qwen35.backends.front_end.current_gpu", lambda: parse_gpu("rtx5090"))
+    monkeypatch.setattr(
+        "trtllm_qwen35.engines.trtllm.runtime.front_end.current_gpu", lambda: parse_gpu("rtx5090")
+    )
     folder = made("dense-vlm-recipe")
     assert native_llm(folder).arguments == (folder, {})
     with pytest.raises(Qwen35Error, match="kv-cache-unsupported"):

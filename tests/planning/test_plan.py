@@ -3,12 +3,12 @@ import pytest
 from tests.fixtures import edited, made, shared
 from trtllm_qwen35 import Qwen35Error, open_checkpoint
 from trtllm_qwen35.checks import check_plan
+from trtllm_qwen35.engines.selection import make_plan
 from trtllm_qwen35.findings import Severity
 from trtllm_qwen35.formats import PLAIN
 from trtllm_qwen35.hosts.gpus import Gpu
 from trtllm_qwen35.hosts.options.values import Backend, Options
-from trtllm_qwen35.planning.kernel import Provider
-from trtllm_qwen35.planning.plan import make_plan
+from trtllm_qwen35.planning.choice import Provider
 from trtllm_qwen35.planning.target import Switches, Target
 
 
@@ -18,8 +18,8 @@ def plan_of(folder, sm=120, **options):
     )
 
 
-def unit_of(plan, suffix):
-    return next(unit for unit in plan.units if unit.name.endswith(suffix))
+def module_of(plan, suffix):
+    return next(module for module in plan.modules if module.name.endswith(suffix))
 
 
 def errors_of(plan):
@@ -31,13 +31,13 @@ def errors_of(plan):
 )
 def test_the_host_has_a_kernel_for_all_but_the_tiny_projection(name):
     plan = plan_of(shared(name), sm=100)
-    assert {unit.name.rpartition(".")[2] for unit in plan.units_of(Provider.HUMMING)} == {"in_proj_ba"}
+    assert {module.name.rpartition(".")[2] for module in plan.modules_of(Provider.HUMMING)} == {"in_proj_ba"}
 
 
 def test_kernel_limits_apply_to_each_ranks_share():
     # The shared expert is 192 wide: a quarter of that is no multiple of 32.
     providers = [
-        unit_of(plan_of(made("moe-text-nvfp4"), tp_size=n), "shared_expert.down_proj").kernel.provider
+        module_of(plan_of(made("moe-text-nvfp4"), tp_size=n), "shared_expert.down_proj").kernel.provider
         for n in (2, 4)
     ]
     assert providers == [Provider.HOST, Provider.HUMMING]
@@ -57,19 +57,19 @@ def test_the_hosts_kernel_comes_first_then_humming_then_dequantizing(monkeypatch
     for name, value in switches.items():
         monkeypatch.setenv(f"TRTLLM_QWEN35_{name}", value)
     plan = plan_of(made("dense-vlm-recipe"), sm)
-    units = [unit_of(plan, name) for name in ("gate_up_proj", "lm_head", "qkv_proj")]
-    assert [unit.kernel.describe(unit) for unit in units] == [mlp, head, "host FP8"]
+    modules = [module_of(plan, name) for name in ("gate_up_proj", "lm_head", "qkv_proj")]
+    assert [module.kernel.describe(module) for module in modules] == [mlp, head, "host FP8"]
     assert ("w4a4" in [finding.code for finding in check_plan(plan)]) == (mlp == "host NVFP4")
 
 
 def test_an_fp8_mlp_needs_no_work_for_its_two_scales():
     plan = plan_of(made("dense-text-fp8"))
-    assert unit_of(plan, "gate_up_proj").output_factors == ()
-    assert len(set(unit_of(plan, "qkv_proj").output_factors)) == 3
+    assert module_of(plan, "gate_up_proj").output_factors == ()
+    assert len(set(module_of(plan, "qkv_proj").output_factors)) == 3
 
 
 def test_nvfp4_siblings_that_share_their_scale_need_no_work():
-    assert not any(unit.output_factors for unit in plan_of(made("dense-vlm-nvfp4-kv")).units)
+    assert not any(module.output_factors for module in plan_of(made("dense-vlm-nvfp4-kv")).modules)
 
 
 def test_parts_in_different_formats_are_dequantized_together(tmp_path):
@@ -77,8 +77,8 @@ def test_parts_in_different_formats_are_dequantized_together(tmp_path):
         stem = "model.layers.3.self_attn.k_proj"
         tensors[f"{stem}.weight"] = tensors[f"{stem}.weight"].bfloat16() * tensors.pop(f"{stem}.weight_scale")
 
-    unit = unit_of(plan_of(edited(made("dense-text-fp8"), tmp_path, tensors=unquantize_k)), "qkv_proj")
-    assert unit.runs_as is PLAIN and "different formats" in unit.why_dequantized
+    module = module_of(plan_of(edited(made("dense-text-fp8"), tmp_path, tensors=unquantize_k)), "qkv_proj")
+    assert module.runs_as is PLAIN and "different formats" in module.why_dequantized
 
 
 def test_awq_from_a_later_modelopt_is_only_doubted(tmp_path):

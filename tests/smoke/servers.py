@@ -11,10 +11,10 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 from tests.fixtures import read_tensors
 from tests.host.rig import formats
 from trtllm_qwen35 import load_model, open_checkpoint
-from trtllm_qwen35.backends.transformers import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
 from trtllm_qwen35.commands.smoke.prompts import Prompter
 from trtllm_qwen35.commands.smoke.replies import Answer, Token
 from trtllm_qwen35.commands.smoke.server import prove_server
+from trtllm_qwen35.engines.embedded import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
 
 CHUNK = 128
 

@@ -6,18 +6,18 @@ import pytest
 import torch
 
 import trtllm_qwen35
-from tests.backends.test_embedded_server import serving
 from tests.convert.helpers import convert
+from tests.engines.test_embedded_server import serving
 from tests.fixtures import made
 from tests.host.rig import formats
 from tests.smoke.fake_server import Fake, codes, errors, listening
-from trtllm_qwen35.backends.transformers import DEFAULT_MAX_TOKENS
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.commands.smoke import rounding, scoring, texts
 from trtllm_qwen35.commands.smoke.limits import GAP_LIMITS
 from trtllm_qwen35.commands.smoke.prompts import Prompter
 from trtllm_qwen35.commands.smoke.replies import Answer
 from trtllm_qwen35.commands.smoke.samples import sample_of
+from trtllm_qwen35.engines.embedded import DEFAULT_MAX_TOKENS
 
 ANSWER = "The capital of France is Paris."
 

@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, Field
 
 from ..findings import Qwen35Error, first_few, refusal
-from ..formats import FLOATS, Stored
+from ..formats import FLOATS, TensorInfo
 from .config import TextConfig
 from .files import read_json
 from .identify import ADAPTER_CONFIG
@@ -53,11 +53,11 @@ class Settings(BaseModel):
 class Update(NamedTuple):
     """`scaling * b @ a` is added to the weight, or its transpose is."""
 
-    a: Stored
-    b: Stored
+    a: TensorInfo
+    b: TensorInfo
     scaling: float
     transposed: bool = False
-    magnitude: Stored | None = None
+    magnitude: TensorInfo | None = None
     """DoRA's length for each row."""
     expert: int = 0
     experts: int = 1
@@ -76,7 +76,7 @@ class Adapter:
     settings: Settings
     updates: dict[str, Update]
     """By the canonical name of a linear, or of the embedding."""
-    replacements: dict[str, Stored]
+    replacements: dict[str, TensorInfo]
     """By canonical name: `modules_to_save`, and embeddings that were saved whole."""
 
 
@@ -124,7 +124,7 @@ def _of_experts(
 
 
 def _updates(
-    module: str, factors: dict[str, Stored], settings: Settings, config: TextConfig
+    module: str, factors: dict[str, TensorInfo], settings: Settings, config: TextConfig
 ) -> Iterator[tuple[str, Update]]:
     embedding = "lora_embedding_A" in factors
     a, b = (factors.get(f"lora_{'embedding_' if embedding else ''}{side}") for side in "AB")
@@ -151,7 +151,7 @@ def read_adapter(folder: Path, config: TextConfig) -> Adapter:
     if not (folder / WEIGHTS).is_file():
         fix = "download it; save a .bin file as safetensors, since pickles are never opened"
         raise refusal("adapter-invalid", f"the adapter has no {WEIGHTS}", fix, folder)
-    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+    modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     replacements = {}
     for tensor in tensors_in(folder / WEIGHTS):
         name = tensor.name.removeprefix("base_model.model.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..findings import refusal
-from ..formats import Linear, Stored
+from ..formats import Linear, TensorInfo
 from .files import first_line
 from .shards import LARGEST_SCALE, invalid_scales, valid_scale
 
@@ -29,11 +29,11 @@ class Arrays:
             fix = "check that the file is still there and readable"
             raise refusal("file-unreadable", first_line(cause), fix, file) from cause
 
-    def raw(self, tensor: Stored) -> np.ndarray:
+    def raw(self, tensor: TensorInfo) -> np.ndarray:
         """BF16 and FP8, which NumPy lacks, come as their bits."""
         return np.ndarray(tensor.shape, _DTYPES[tensor.dtype], self._mapped(tensor.file), tensor.offset)
 
-    def floats(self, tensor: Stored) -> np.ndarray:
+    def floats(self, tensor: TensorInfo) -> np.ndarray:
         values = self.raw(tensor)
         if tensor.dtype == "BF16":
             return np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)

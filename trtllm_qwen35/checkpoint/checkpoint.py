@@ -12,7 +12,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from ..findings import Finding, Qwen35Error
-from ..formats import PLAIN, Format, Linear, Stored, stored_bytes
+from ..formats import PLAIN, Format, Linear, TensorInfo, stored_bytes
 from . import layout, metadata
 from .config import TextConfig, parse_config, stop_token_ids, with_overrides
 from .files import Json, find_folder, folder_stamp, no_collection, read_optional_json
@@ -100,7 +100,7 @@ class Checkpoint:
 
 
 def _inventory(
-    config: TextConfig, stored: list[Stored], declared: Metadata, folder: Path, stack: Stored | None
+    config: TextConfig, stored: list[TensorInfo], declared: Metadata, folder: Path, stack: TensorInfo | None
 ) -> Inventory:
     """Where tensors can't be read, another tool's layout is the likelier cause than damage."""
     try:
@@ -130,7 +130,7 @@ def read_checkpoint(
     return dataclasses.replace(checkpoint, headers_only=sizes is not None)
 
 
-def describe(folder: Path, raw_config: Json, stored: list[Stored]) -> Checkpoint:
+def describe(folder: Path, raw_config: Json, stored: list[TensorInfo]) -> Checkpoint:
     config = parse_config(raw_config, folder / "config.json")
     declared = metadata.parse_metadata(raw_config, read_optional_json(folder / metadata.FILE))
     stored, stack = respelled(stored, config, stores_raw_zeros(metadata.inline_section(raw_config)))

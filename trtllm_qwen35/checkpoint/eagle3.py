@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, StrictInt
 
 from ..findings import first_few, refusal
-from ..formats import Stored
+from ..formats import TensorInfo
 from .files import Json, read_json
 from .shards import read_headers
 from .validation import DEFAULT_IF_NULL, Section, Validator
@@ -53,7 +53,7 @@ def host_name(name: str) -> str:
 class Eagle3Draft:
     folder: Path
     config: Config
-    tensors: dict[str, Stored] | None
+    tensors: dict[str, TensorInfo] | None
     """None for a draft in a pickle, which has no header to read."""
 
     @property

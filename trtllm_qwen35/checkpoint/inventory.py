@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..findings import Finding, Qwen35Error, error, first_few, refusal
-from ..formats import FLOATS, PLAIN, ROLES, Linear, Stored, Table, absent_tensor, recognise
+from ..formats import FLOATS, PLAIN, ROLES, Linear, QuantizedEmbedding, TensorInfo, absent_tensor, recognise
 from . import layout
-from .alike_experts import split_alike_experts
 from .config import FULL_ATTENTION, TextConfig
 from .names import Extra, canonical, extra_kind
+from .uniform_experts import split_alike_experts
 
 _MISMATCH_FIX = "use the config.json that was saved with these weights, or export the model again"
 
@@ -23,8 +23,8 @@ class Inventory:
     """Every linear but the routed experts. Tied embeddings have no `lm_head`."""
     experts: dict[str, tuple[Linear, ...]]
     """By `...mlp.experts`: gate, up and down of expert 0, then of expert 1, and so on."""
-    plain: dict[str, Stored]
-    extras: dict[Extra, dict[str, Stored]]
+    plain: dict[str, TensorInfo]
+    extras: dict[Extra, dict[str, TensorInfo]]
     """What lies beside the text model. Only the kinds that are there have an entry."""
     findings: tuple[Finding, ...]
 
@@ -32,11 +32,11 @@ class Inventory:
 class _Claims:
     """Hands out each stored tensor once, and remembers what was asked for in vain."""
 
-    def __init__(self, tensors: list[Stored]) -> None:
-        self.modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+    def __init__(self, tensors: list[TensorInfo]) -> None:
+        self.modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         self.missing: list[str] = []
         self.misshapen: list[str] = []
-        spelled: dict[str, dict[str, Stored]] = {}
+        spelled: dict[str, dict[str, TensorInfo]] = {}
         for tensor in tensors:
             module, _, leaf = tensor.name.rpartition(".")
             leaves = spelled.get(module)
@@ -47,11 +47,13 @@ class _Claims:
                 message = f"{first.name} in {first.file.name} and {tensor.name} are the same tensor"
                 raise refusal("tensor-duplicate", message, "remove the stale copy", tensor.file)
 
-    def plain(self, name: str, shape: tuple[int, ...]) -> Stored | None:
+    def plain(self, name: str, shape: tuple[int, ...]) -> TensorInfo | None:
         module, _, leaf = name.rpartition(".")
         if name == layout.EMBEDDING and len(self.modules[module]) > 1:
             quantized = self.linear(module, *shape)
-            return quantized and (quantized.weight if quantized.format is PLAIN else Table.of(quantized))
+            return quantized and (
+                quantized.weight if quantized.format is PLAIN else QuantizedEmbedding.of(quantized)
+            )
         tensor = self.modules[module].pop(leaf, None)
         if tensor is None:
             self.missing.append(name)
@@ -98,11 +100,11 @@ class _Claims:
             )
         )
 
-    def rest(self) -> dict[str, Stored]:
+    def rest(self) -> dict[str, TensorInfo]:
         return {f"{name}.{leaf}": t for name, leaves in self.modules.items() for leaf, t in leaves.items()}
 
 
-def take_inventory(config: TextConfig, tensors: list[Stored], folder: Path) -> Inventory:
+def take_inventory(config: TextConfig, tensors: list[TensorInfo], folder: Path) -> Inventory:
     alike, others = split_alike_experts(config, tensors)
     claims = _Claims(others)
     plain = {name: t for name, shape in layout.plain_tensors(config) if (t := claims.plain(name, shape))}
@@ -119,7 +121,7 @@ def take_inventory(config: TextConfig, tensors: list[Stored], folder: Path) -> I
     if claims.modules[layout.LM_HEAD] or not config.tie_word_embeddings:
         linears.append(claims.linear(layout.LM_HEAD, config.vocab_size, config.hidden_size))
 
-    extras: dict[Extra, dict[str, Stored]] = defaultdict(dict)
+    extras: dict[Extra, dict[str, TensorInfo]] = defaultdict(dict)
     unexpected = []
     for name, tensor in claims.rest().items():
         if extra := extra_kind(name):
@@ -143,7 +145,7 @@ def take_inventory(config: TextConfig, tensors: list[Stored], folder: Path) -> I
     return Inventory(by_name, experts, plain, dict(extras), tuple(findings))
 
 
-def take_mtp_inventory(config: TextConfig, tensors: Iterable[Stored], folder: Path) -> Inventory:
+def take_mtp_inventory(config: TextConfig, tensors: Iterable[TensorInfo], folder: Path) -> Inventory:
     """Of the head's first layer, which is all that the published models have."""
     claims, layer, width = _Claims(list(tensors)), layout.MTP_LAYER, config.hidden_size
     plain = {name: t for name, shape in layout.mtp_plain_tensors(config) if (t := claims.plain(name, shape))}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..findings import Finding, error
-from ..formats import Stored
+from ..formats import TensorInfo
 
 FIX = (
     "serve the BF16 model, or an export in NVFP4, FP8, INT4 or INT8 by ModelOpt, compressed-tensors, "
@@ -26,7 +26,7 @@ _SIGNS = {
 }
 
 
-def _by_layout(tensors: Sequence[Stored]) -> str | None:
+def _by_layout(tensors: Sequence[TensorInfo]) -> str | None:
     by_name = {tensor.name: tensor for tensor in tensors}
     for tensor in tensors:
         module, _, leaf = tensor.name.rpartition(".")
@@ -42,7 +42,7 @@ def _by_layout(tensors: Sequence[Stored]) -> str | None:
     return None
 
 
-def foreign_layout(tensors: Sequence[Stored], declared: str, place: object) -> Finding | None:
+def foreign_layout(tensors: Sequence[TensorInfo], declared: str, place: object) -> Finding | None:
     """`declared` is what the metadata names and we don't know, if anything."""
     names = "\n".join(tensor.name for tensor in tensors)
     tool = next((tool for sign, tool in _SIGNS.items() if sign in names), None) or _by_layout(tensors)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from ..formats import PLAIN, Leaves, Linear, Stored, recognise_any_size
+from ..formats import PLAIN, Leaves, Linear, TensorInfo, recognise_any_size
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
     """A model of its own, as far as its tensors alone describe it. Names are canonical."""
 
-    tensors: dict[str, Stored]
+    tensors: dict[str, TensorInfo]
 
     @cached_property
     def linears(self) -> dict[str, Linear]:
@@ -24,7 +24,7 @@ class Part:
         return {linear.name: linear for linear in found if linear}
 
     @cached_property
-    def plain(self) -> dict[str, Stored]:
+    def plain(self) -> dict[str, TensorInfo]:
         """Every tensor that is no linear's weight or scale."""
         taken = {tensor for linear in self.linears.values() for tensor in linear.tensors}
         return {name: tensor for name, tensor in self.tensors.items() if tensor not in taken}

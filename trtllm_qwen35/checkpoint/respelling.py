@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from ..findings import Qwen35Error, refusal
-from ..formats import Stored
+from ..formats import TensorInfo
 from ..formats.integers import RAW_ZEROS
 from .config import TextConfig
 
@@ -19,7 +19,7 @@ _BY_COLUMN = ("pre_quant_scale", "weight_g_idx")
 _SYMMETRIC = {b"\x77": False, b"\x7f": False, b"\x88": True, b"\x80": True}
 
 
-def _with_raw_zeros(tensors: list[Stored], labelled_raw: bool) -> list[Stored]:
+def _with_raw_zeros(tensors: list[TensorInfo], labelled_raw: bool) -> list[TensorInfo]:
     """GPTQ has two conventions for zero points. A symmetric export shows its own; else the label decides."""
     first = next((tensor for tensor in tensors if tensor.name.endswith(".qzeros")), None)
     if first is None or not _SYMMETRIC.get(bytes(set(first.leading_bytes())), labelled_raw):
@@ -30,18 +30,18 @@ def _with_raw_zeros(tensors: list[Stored], labelled_raw: bool) -> list[Stored]:
     ]
 
 
-def stacked_refusal(tensor: Stored) -> Qwen35Error:
+def stacked_refusal(tensor: TensorInfo) -> Qwen35Error:
     message = f"the quantized experts are stacked, in a layout that we don't read: {tensor}"
     fix = "export the model with one linear for each expert, as ModelOpt and llm-compressor do"
     return refusal("format-unsupported", message, fix, tensor.file)
 
 
-def _part(tensor: Stored, index: int, count: int, shape: tuple[int, ...]) -> Stored:
+def _part(tensor: TensorInfo, index: int, count: int, shape: tuple[int, ...]) -> TensorInfo:
     nbytes = tensor.nbytes // count
     return tensor._replace(shape=shape, offset=tensor.offset + index * nbytes, nbytes=nbytes)
 
 
-def _unstack(tensor: Stored, stem: str, projection: str, role: str, count: int) -> Iterator[Stored]:
+def _unstack(tensor: TensorInfo, stem: str, projection: str, role: str, count: int) -> Iterator[TensorInfo]:
     """Each expert's rows are consecutive bytes, and so are its gate's and its up's."""
     if role == "qweight" or not (tensor.is_scalar or tensor.shape[:1] == (count,)):
         raise stacked_refusal(tensor)
@@ -57,9 +57,9 @@ def _unstack(tensor: Stored, stem: str, projection: str, role: str, count: int) 
             yield piece._replace(name=f"{stem}.{expert}.{part}.{role}")
 
 
-def _unstacked(tensors: list[Stored], config: TextConfig) -> tuple[list[Stored], Stored | None]:
+def _unstacked(tensors: list[TensorInfo], config: TextConfig) -> tuple[list[TensorInfo], TensorInfo | None]:
     """With quantized experts one linear each; and a tensor in which they were stacked, if there was one."""
-    stacks: dict[str, list[tuple[Stored, str, str]]] = defaultdict(list)
+    stacks: dict[str, list[tuple[TensorInfo, str, str]]] = defaultdict(list)
     for tensor in tensors if config.num_experts else ():
         if match := _STACK.fullmatch(tensor.name):
             stacks[match[1]].append((tensor, match[2], _ROLES.get(match[3], match[3])))
@@ -80,8 +80,8 @@ def _unstacked(tensors: list[Stored], config: TextConfig) -> tuple[list[Stored],
 
 
 def respelled(
-    tensors: list[Stored], config: TextConfig, labelled_raw: bool
-) -> tuple[list[Stored], Stored | None]:
+    tensors: list[TensorInfo], config: TextConfig, labelled_raw: bool
+) -> tuple[list[TensorInfo], TensorInfo | None]:
     """The tensors, and one in which experts were stacked. One search of all names spares the usual file."""
     names, stack = "\n".join(map(attrgetter("name"), tensors)), None
     if _STACK_WITH_A_ROLE.search(names):

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import from_json  # quicker than `json`
 
 from ..findings import Qwen35Error, first_few, refusal
-from ..formats.stored import ITEM_BYTES, Stored
+from ..formats.stored import ITEM_BYTES, TensorInfo
 from .files import first_line, lfs_pointer, read_json
 from .names import Extra, canonical, extra_kind
 
@@ -24,7 +24,7 @@ _LARGE_INDEX_BYTES = 4 << 20
 _AGAIN = "download or export the checkpoint again"
 
 
-def read_scalar(tensor: Stored) -> float:
+def read_scalar(tensor: TensorInfo) -> float:
     """The value of a one-element scale, which must be positive and must not overflow."""
     data = tensor.leading_bytes()
     if tensor.dtype == "BF16":
@@ -33,7 +33,7 @@ def read_scalar(tensor: Stored) -> float:
     return valid_scale(tensor, value)
 
 
-def is_unwritten(tensor: Stored) -> bool:
+def is_unwritten(tensor: TensorInfo) -> bool:
     """Whether it is all zeros, in a sparse file that takes far less space than its size."""
     with tensor.file.open("rb", buffering=0) as file:
         stat = os.fstat(file.fileno())
@@ -42,7 +42,7 @@ def is_unwritten(tensor: Stored) -> bool:
         )
 
 
-def valid_scale(tensor: Stored, value: float) -> float:
+def valid_scale(tensor: TensorInfo, value: float) -> float:
     factor = 1 / value if value and tensor.name.endswith("global_scale") else value  # stored as a divisor
     if not 0 < factor <= LARGEST_SCALE:
         fix = "calibrate and export the model again"
@@ -50,7 +50,7 @@ def valid_scale(tensor: Stored, value: float) -> float:
     return value
 
 
-def invalid_scales(tensor: Stored) -> Qwen35Error:
+def invalid_scales(tensor: TensorInfo) -> Qwen35Error:
     message = f"the scale {tensor.name} has negative, overflowing or non-finite values"
     return refusal("scale-invalid", message, "calibrate and export the model again", tensor.file)
 
@@ -85,7 +85,7 @@ def _size_of(dtype: str, shape: tuple[int, ...], limit: int) -> int:
     return nbytes
 
 
-def _described(file: Path, header: dict[str, Any], data_start: int, total: int) -> list[Stored]:
+def _described(file: Path, header: dict[str, Any], data_start: int, total: int) -> list[TensorInfo]:
     """A large export has 370,000 tensors, so this works on whole columns, with no loop in Python."""
     entries = list(header.values())
     kinds = list(
@@ -97,10 +97,12 @@ def _described(file: Path, header: dict[str, Any], data_start: int, total: int) 
     if set(map(type, begins)) != {int} or tuple(map(sub, ends, begins)) != sizes:
         raise ValueError
     offsets = map(data_start.__add__, begins)
-    return list(map(tuple.__new__, repeat(Stored), zip(header, repeat(file), dtypes, shapes, offsets, sizes)))
+    return list(
+        map(tuple.__new__, repeat(TensorInfo), zip(header, repeat(file), dtypes, shapes, offsets, sizes))
+    )
 
 
-def parse_header(file: Path, header: Any, data_start: int, total: int) -> list[Stored]:
+def parse_header(file: Path, header: Any, data_start: int, total: int) -> list[TensorInfo]:
     """The tensors of a header, which must cover the file's data exactly once."""
     if not isinstance(header, dict):
         raise _damaged(file, "has a header that lists no tensors")
@@ -178,12 +180,12 @@ def unlisted_files(folder: Path, shards: list[Path]) -> list[Path]:
     return [file for file in sorted(set(folder.glob("*.safetensors")) - set(shards)) if file.is_file()]
 
 
-def tensors_in(file: Path, sizes: Mapping[Path, int] | None = None) -> list[Stored]:
+def tensors_in(file: Path, sizes: Mapping[Path, int] | None = None) -> list[TensorInfo]:
     header, data_start, total = _read_header(file)
     return parse_header(file, header, data_start, (sizes or {}).get(file, total))
 
 
-def _unlisted_mtp_head(files: list[Path], sizes: Mapping[Path, int] | None) -> list[Stored]:
+def _unlisted_mtp_head(files: list[Path], sizes: Mapping[Path, int] | None) -> list[TensorInfo]:
     """Transformers drops the head when it saves, so quantizers put it back in a file that no index lists."""
     for file in files:
         with contextlib.suppress(Qwen35Error):  # such a file may be anything
@@ -193,7 +195,7 @@ def _unlisted_mtp_head(files: list[Path], sizes: Mapping[Path, int] | None) -> l
     return []
 
 
-def read_headers(folder: Path, sizes: Mapping[Path, int] | None = None) -> list[Stored]:
+def read_headers(folder: Path, sizes: Mapping[Path, int] | None = None) -> list[TensorInfo]:
     """`sizes` gives the true size of files of which only the header is here."""
     shards, tensors = find_shards(folder), []
     for file in shards:

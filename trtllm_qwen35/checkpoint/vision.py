@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..findings import first_few, refusal
-from ..formats import FLOATS, Linear, Stored
+from ..formats import FLOATS, Linear, TensorInfo
 from .config import TextConfig
 from .files import Json
 from .parts import Part
@@ -19,7 +19,7 @@ _PREFIX = "visual."
 class TowerWeights:
     """By their parameters' names inside the tower."""
 
-    plain: dict[str, Stored]
+    plain: dict[str, TensorInfo]
     linears: dict[str, Linear]
 
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from ..findings import Finding, Qwen35Error, note, warning
 from ..formats import PLAIN
 from ..planning.plan import Plan
-from ..planning.vision import why_no_images
 
 
 def vision(plan: Plan) -> Iterator[Finding]:
     if not plan.target.switches.vision:
         return
-    if reason := why_no_images(plan.checkpoint, plan.target):
+    if reason := plan.why_no_images:
         message = f"TRTLLM_QWEN35_VISION has no effect, and images will be refused: {reason}"
         yield warning("vision-unavailable", message, "leave TRTLLM_QWEN35_VISION unset")
         return

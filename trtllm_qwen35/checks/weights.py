@@ -12,10 +12,9 @@ from ..checkpoint.shards import read_scalar
 from ..findings import Finding, error, first_few, note, size, warning
 from ..formats import INT8, PLAIN, stored_bytes
 from ..hosts.options.values import DTYPE_BYTES
-from ..planning.kernel import Provider, Reason
-from ..planning.kernels.host import is_weight_only_nvfp4
+from ..planning.choice import Reason
+from ..planning.modules import ModuleSpec, ParallelStyle
 from ..planning.plan import Plan
-from ..planning.units import Kind, Unit
 
 LAST_DAMAGED_AWQ = (0, 49)
 HUMMING_FIX = "unset TRTLLM_QWEN35_HUMMING to keep them packed"
@@ -43,13 +42,13 @@ def stored(plan: Plan) -> Iterator[Finding]:
     for linear in () if checkpoint.headers_only else checkpoint.tensors.linears.values():
         if linear.tensor_scale:
             read_scalar(linear.tensor_scale)  # which refuses a bad one
-    experts = [unit for unit in plan.units if unit.kind is Kind.EXPERTS]
-    plain = [unit for unit in experts if unit.parts[0].format is PLAIN]
+    experts = [module for module in plan.modules if module.style is ParallelStyle.EXPERTS]
+    plain = [module for module in experts if module.parts[0].format is PLAIN]
     if checkpoint.metadata.algorithms and plain and len(plain) == len(experts):
         message = (
             f"this is labelled {', '.join(sorted(checkpoint.metadata.algorithms))}, "
             "but its routed experts are "
-            f"not quantized: they take {size(sum(stored_bytes(unit.parts) for unit in plain))}"
+            f"not quantized: they take {size(sum(stored_bytes(module.parts) for module in plain))}"
         )
         yield warning("experts-unquantized", message, "export it again with ModelOpt 0.43 or later")
 
@@ -81,47 +80,37 @@ def awq(plan: Plan) -> Iterator[Finding]:
         yield error("awq-damaged", message, fix, checkpoint.folder, forceable=True)
 
 
-def _modules(units: list[Unit]) -> str:
-    return first_few(patterns_of(unit.name for unit in units), 6)
+def listed(modules: list[ModuleSpec]) -> str:
+    return first_few(patterns_of(module.name for module in modules), 6)
 
 
-def dequantized(plan: Plan) -> Iterator[Finding]:
-    by_reason: dict[str, list[Unit]] = defaultdict(list)
-    for unit in plan.units:
-        if unit.dequantized:
-            by_reason[unit.why_dequantized].append(unit)
+def dequantized(plan: Plan, *, is_expected: bool = False) -> Iterator[Finding]:
+    by_reason: dict[str, list[ModuleSpec]] = defaultdict(list)
+    for module in plan.modules:
+        if module.dequantized:
+            by_reason[module.why_dequantized].append(module)
     total = sum(plan.checkpoint.bytes_by_format().values()) if by_reason else 0
-    for reason, units in by_reason.items():
-        before = sum(stored_bytes(unit.parts) for unit in units)
+    for reason, modules in by_reason.items():
+        before = sum(stored_bytes(module.parts) for module in modules)
         after = (
-            sum(part.rows * part.columns for unit in units for part in unit.parts) * DTYPE_BYTES[plan.dtype]
+            sum(part.rows * part.columns for module in modules for part in module.parts)
+            * DTYPE_BYTES[plan.dtype]
         )
         message = (
-            f"dequantized to {plan.dtype}, from {size(before)} to {size(after)}: {_modules(units)}; {reason}"
+            f"dequantized to {plan.dtype}, from {size(before)} to {size(after)}: {listed(modules)}; {reason}"
         )
-        costly = after - before > total / 4 and not plan.target.embedded
-        reasons = {obstacle.reason for obstacle in units[0].obstacles}
+        costly = after - before > total / 4 and not is_expected
+        reasons = {obstacle.reason for obstacle in modules[0].obstacles}
         fix = "; or ".join(fix for cause, fix in _FIXES.items() if cause in reasons)
         yield (warning if costly else note)("dequantized", message, fix)
 
 
-def four_bit_activations(plan: Plan) -> Iterator[Finding]:
-    packed = plan.units_of(Provider.HOST)
-    if units := [unit for unit in packed if is_weight_only_nvfp4(plan.checkpoint, unit.parts[0])]:
-        dynamic = sum(not all(part.input_scale for part in unit.parts) for unit in units)
-        message = (
-            f"weight-only NVFP4 runs with 4-bit activations, which costs some accuracy: {_modules(units)}; "
-            f"{len(units) - dynamic} modules have activation scales, and {dynamic} compute them at run time"
-        )
-        yield warning("w4a4", message, "unset TRTLLM_QWEN35_W4A4 to keep their activations at 16 bits")
-
-
 def not_loaded(plan: Plan) -> Iterator[Finding]:
     loaded = {Extra.VISION: plan.loads_vision, Extra.MTP: plan.loads_mtp}
-    listed = [
+    parts = [
         f"{_NOT_LOADED[kind]} ({size(sum(tensor.nbytes for tensor in tensors.values()))})"
         for kind, tensors in plan.checkpoint.tensors.extras.items()
         if not loaded.get(kind)
     ]
-    if listed:
-        yield note("not-loaded", "not loaded: " + "; ".join(listed))
+    if parts:
+        yield note("not-loaded", "not loaded: " + "; ".join(parts))

@@ -51,7 +51,7 @@ def convert(
         if not out.endswith(".gguf"):
             raise click.UsageError("With --to gguf, OUT is a file whose name ends with .gguf.")
         from ..checkpoint import open_checkpoint
-        from ..commands.convert.gguf import convert_to_gguf
+        from ..engines.llama_cpp.convert import convert_to_gguf
 
         for finding in convert_to_gguf(open_checkpoint(ckpt), Path(out), text_only=text_only):
             click.echo(str(finding))

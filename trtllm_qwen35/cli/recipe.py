@@ -28,17 +28,10 @@ def recipe(
     goal: str | None,
 ) -> None:
     """Print a commented options file for CKPT that fits, with the command that serves it."""
-    from ..commands.deployment import ServingRequest
-    from ..commands.recipe import Goal, write_recipe
+    from ..commands.recipe import write_recipe
+    from ..engines.requests import Goal, RecipeRequest, ServingRequest
 
     if mtp and eagle3:
         raise click.UsageError("--mtp and --eagle3 are two ways to speculate: pass one.")
-    text = write_recipe(
-        ServingRequest(ckpt, backend, gpu, trtllm),
-        tp_size=tp_size,
-        context=max_seq_len,
-        mtp=mtp or 0,
-        eagle3=eagle3,
-        goal=Goal(goal) if goal else None,
-    )
-    click.echo(text, nl=False)
+    wanted = RecipeRequest(Goal(goal) if goal else None, tp_size, max_seq_len, mtp or 0, eagle3)
+    click.echo(write_recipe(ServingRequest(ckpt, backend, gpu, trtllm), wanted), nl=False)

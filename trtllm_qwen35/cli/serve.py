@@ -3,8 +3,6 @@ import os
 import click
 
 from ..api.media import DOMAINS_VARIABLE, PATH_VARIABLE
-from ..commands.serve import engines as serving
-from ..hosts.options.values import Backend
 from .host_flags import flag_names, flag_values, split_checkpoint
 from .options import checkpoint_source, switch_options
 
@@ -43,21 +41,21 @@ def serve(
     Where TensorRT-LLM is installed, this runs `check`, adds safe defaults, and runs
     `trtllm-serve` with all other flags. Elsewhere it runs the embedded engine.
     """
+    from ..commands.serve import serve
+    from ..engines.requests import Parsers, ServingRequest
+
     word, flags = split_checkpoint(words)
     source = checkpoint_source(word)
     media = {DOMAINS_VARIABLE: ",".join(allowed_media_domains), PATH_VARIABLE: allowed_local_media_path}
     os.environ.update({variable: value for variable, value in media.items() if value})
-    serving.check_media_policy(backend)
-    if backend == Backend.LLAMA_CPP.value:
-        from ..commands.serve.llama_cpp import serve_with_llama_cpp
-
-        flag_names(flags)  # no host will object to a mistyped one
-        serve_with_llama_cpp(source, host, port, flag_values(flags))
-    elif serving.uses_host(backend):
-        from ..commands.serve.launch import prepare_launch
-
-        added = prepare_launch(source, backend, flag_values(flags))
-        serving.hand_over(source, backend, host, port, [*flags, *added])
-    else:
-        ignored = [flag for flag in flag_names(flags) if flag not in serving.EMBEDDED_FLAGS]
-        serving.serve_embedded(source, host, port, flag_values(flags).get(("chat_template",)), ignored)
+    given = flag_values(flags)
+    parsers = Parsers(given.get(("reasoning_parser",)), given.get(("tool_parser",)))
+    request = ServingRequest(
+        source,
+        backend,
+        flags=given,
+        parsers=parsers,
+        chat_template=given.get(("chat_template",)),
+        assumes_host=False,
+    )
+    serve(request, host, port, flags, lambda: flag_names(flags))

@@ -4,7 +4,6 @@ from typing import Any
 
 import click
 
-from ..backends.transformers import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
 from ..commands.smoke import (
     API_KEY_VARIABLE,
     DEFAULT_LONG_PROMPT,
@@ -12,6 +11,7 @@ from ..commands.smoke import (
     DEFAULT_WAIT,
     LONGEST_TIMEOUT,
 )
+from ..engines.embedded import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
 from ..findings import printable
 from .options import checkpoint_argument, checkpoint_source, json_option, switch_options
 from .output import print_findings, print_json

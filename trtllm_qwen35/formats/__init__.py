@@ -1,9 +1,9 @@
 """How a linear layer is stored, told from its tensors' names, dtypes and shapes alone. No torch."""
 
 from . import fp8_block, fp8_channel, fp8_tensor, int4, int8, nvfp4, plain
-from .linear import AlikeExperts, Format, Leaves, Linear, Quantizer, Table, stored_bytes
+from .linear import Format, Leaves, Linear, QuantizedEmbedding, Quantizer, UniformExperts, stored_bytes
 from .registry import BY_LABEL, FORMATS, ROLES, absent_tensor, recognise, recognise_any_size, register
-from .stored import FLOATS, ITEM_BYTES, Stored
+from .stored import FLOATS, ITEM_BYTES, TensorInfo
 
 __all__ = [
     "BY_LABEL",
@@ -18,13 +18,13 @@ __all__ = [
     "NVFP4",
     "PLAIN",
     "ROLES",
-    "AlikeExperts",
     "Format",
     "Leaves",
     "Linear",
+    "QuantizedEmbedding",
     "Quantizer",
-    "Stored",
-    "Table",
+    "TensorInfo",
+    "UniformExperts",
     "absent_tensor",
     "recognise",
     "recognise_any_size",

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from .linear import MODELOPT_ROLES, Format, Leaves, Linear, Scheme, in_modelopt_names
-from .stored import FLOATS, Stored
+from .stored import FLOATS, TensorInfo
 
 BLOCK = 128
 
@@ -20,7 +20,7 @@ class Fp8(Format):
     """compressed-tensors' word for the shape of the scale."""
 
     @abstractmethod
-    def takes_scale(self, scale: Stored, rows: int, columns: int) -> bool: ...
+    def takes_scale(self, scale: TensorInfo, rows: int, columns: int) -> bool: ...
 
     def recognise(self, name: str, rows: int, columns: int, leaves: Leaves) -> Linear | None:
         scale = leaves.get("weight_scale")

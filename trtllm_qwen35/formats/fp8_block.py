@@ -2,7 +2,7 @@
 
 from .fp8 import BLOCK, Fp8, blocks
 from .linear import Leaves, Linear, Quantizer, Scheme
-from .stored import Stored
+from .stored import TensorInfo
 
 LABEL = "FP8_PB_WO"
 
@@ -13,7 +13,7 @@ class Fp8Block(Fp8):
     roles = (*Fp8.roles, "weight_scale_inv")
     strategy = "block"
 
-    def takes_scale(self, scale: Stored, rows: int, columns: int) -> bool:
+    def takes_scale(self, scale: TensorInfo, rows: int, columns: int) -> bool:
         return scale.shape in ((blocks(rows), 1, blocks(columns), 1), (blocks(rows), blocks(columns)))
 
     def recognise(self, name: str, rows: int, columns: int, leaves: Leaves) -> Linear | None:

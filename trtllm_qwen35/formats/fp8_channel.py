@@ -2,7 +2,7 @@
 
 from .fp8 import Fp8
 from .linear import Scheme
-from .stored import Stored
+from .stored import TensorInfo
 
 LABEL = "FP8_PER_CHANNEL_PER_TOKEN"
 
@@ -12,7 +12,7 @@ class Fp8Channel(Fp8):
     labels = (LABEL,)
     strategy = "channel"
 
-    def takes_scale(self, scale: Stored, rows: int, columns: int) -> bool:
+    def takes_scale(self, scale: TensorInfo, rows: int, columns: int) -> bool:
         return scale.shape in ((rows,), (rows, 1))
 
     def scheme(self, label: str, group: int | None) -> Scheme:

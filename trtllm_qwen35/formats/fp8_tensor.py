@@ -3,7 +3,7 @@
 from . import fp8_block
 from .fp8 import BLOCK, Fp8
 from .linear import Linear, Scheme
-from .stored import Stored
+from .stored import TensorInfo
 
 LABEL = "FP8"
 
@@ -13,10 +13,10 @@ class Fp8Tensor(Fp8):
     labels = (LABEL,)
     strategy = "tensor"
 
-    def takes_scale(self, scale: Stored, rows: int, columns: int) -> bool:
+    def takes_scale(self, scale: TensorInfo, rows: int, columns: int) -> bool:
         return scale.is_scalar
 
-    def tensor_scale(self, linear: Linear) -> Stored | None:
+    def tensor_scale(self, linear: Linear) -> TensorInfo | None:
         return linear.weight_scale
 
     def label(self, linear: Linear, declared: str) -> str:

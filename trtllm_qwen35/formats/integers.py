@@ -3,7 +3,7 @@
 import struct
 
 from .linear import MODELOPT_ROLES, Format, Leaves, Linear, Quantizer, count_groups
-from .stored import FLOATS, Stored
+from .stored import FLOATS, TensorInfo
 
 RAW_ZEROS = "qzeros_v2"
 """Our name for a `qzeros` that holds the zero points themselves. GPTQ's own holds each less one."""
@@ -40,7 +40,7 @@ def is_symmetric(linear: Linear) -> bool:
     return not linear.zero_point.leading_bytes(linear.zero_point.nbytes).strip(bytes([stored]))
 
 
-def _is_int32(tensor: Stored | None, *shape: int) -> bool:
+def _is_int32(tensor: TensorInfo | None, *shape: int) -> bool:
     return tensor is not None and tensor.dtype == "I32" and tensor.shape == shape
 
 

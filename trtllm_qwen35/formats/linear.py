@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import Any, NamedTuple
 
-from .stored import FLOATS, Stored
+from .stored import FLOATS, TensorInfo
 
-Leaves = dict[str, Stored]
+Leaves = dict[str, TensorInfo]
 """One module's tensors, by their roles: the last part of their names."""
 Scheme = dict[str, Any]
 """An entry of `config_groups`, as ModelOpt and compressed-tensors write it."""
@@ -46,7 +46,7 @@ class Format(ABC):
         """The scales that the weight in `leaves` can't do without."""
         return ("weight_scale",)
 
-    def tensor_scale(self, linear: "Linear") -> Stored | None:
+    def tensor_scale(self, linear: "Linear") -> TensorInfo | None:
         """The one number that scales the whole weight, if there is one."""
         return None
 
@@ -83,29 +83,29 @@ class Linear(NamedTuple):
     rows: int
     columns: int
     format: Format
-    weight: Stored
-    weight_scale: Stored | None = None
-    weight_scale_2: Stored | None = None
-    input_scale: Stored | None = None
-    pre_quant_scale: Stored | None = None
+    weight: TensorInfo
+    weight_scale: TensorInfo | None = None
+    weight_scale_2: TensorInfo | None = None
+    input_scale: TensorInfo | None = None
+    pre_quant_scale: TensorInfo | None = None
     quantizer: Quantizer = Quantizer.MODELOPT
     """Whose names and layout the tensors have. compressed-tensors' FP8 and unpacked INT8 have ModelOpt's."""
-    zero_point: Stored | None = None
-    group_index: Stored | None = None
+    zero_point: TensorInfo | None = None
+    group_index: TensorInfo | None = None
     """The group of each column, which GPTQ's activation ordering shuffles."""
-    weight_shape: Stored | None = None
-    input_zero_point: Stored | None = None
+    weight_shape: TensorInfo | None = None
+    input_zero_point: TensorInfo | None = None
 
     @property
-    def tensors(self) -> list[Stored]:
-        return [field for field in self if type(field) is Stored]
+    def tensors(self) -> list[TensorInfo]:
+        return [field for field in self if type(field) is TensorInfo]
 
     @property
     def nbytes(self) -> int:
         return stored_bytes((self,))
 
     @property
-    def tensor_scale(self) -> Stored | None:
+    def tensor_scale(self) -> TensorInfo | None:
         return self.format.tensor_scale(self)
 
     @property
@@ -127,13 +127,13 @@ class Linear(NamedTuple):
         return self.columns // self.weight_scale.shape[0 if transposed else 1]
 
 
-class Table(Stored):
+class QuantizedEmbedding(TensorInfo):
     """A quantized embedding, which no engine looks up as it is. It reads as the floats that it stands for."""
 
     linear: Linear
 
     @classmethod
-    def of(cls, linear: Linear) -> "Table":
+    def of(cls, linear: Linear) -> "QuantizedEmbedding":
         weight, scale = linear.weight, linear.weight_scale
         dtype = scale.dtype if scale and scale.dtype in FLOATS else "BF16"
         table = cls(
@@ -143,17 +143,17 @@ class Table(Stored):
         return table
 
 
-class AlikeExperts(tuple[Linear, ...]):
+class UniformExperts(tuple[Linear, ...]):
     """Gate, up and down of each expert, where all have tensors of the first one's types and shapes."""
 
 
 def stored_bytes(linears: Iterable[Linear]) -> int:
-    if isinstance(linears, AlikeExperts):
+    if isinstance(linears, UniformExperts):
         return stored_bytes(linears[:3]) * (len(linears) // 3)
-    return sum([field.nbytes for linear in linears for field in linear if type(field) is Stored])
+    return sum([field.nbytes for linear in linears for field in linear if type(field) is TensorInfo])
 
 
-def count_groups(scale: Stored | None, rows: int, columns: int, axis: int = 1) -> int:
+def count_groups(scale: TensorInfo | None, rows: int, columns: int, axis: int = 1) -> int:
     """The number of groups, if `scale` has them on `axis` and a value for each row; else 0."""
     if scale is None or len(scale.shape) != 2 or scale.shape[1 - axis] != rows:
         return 0

@@ -1,7 +1,7 @@
 """NVFP4: two E2M1 codes a byte, an FP8 scale for each group, and one scale for the whole weight."""
 
 from .linear import MODELOPT_ROLES, Format, Leaves, Linear, Quantizer, Scheme, count_groups, in_modelopt_names
-from .stored import Stored
+from .stored import TensorInfo
 
 GROUP = 16
 RANGE = 6.0 * 448.0
@@ -51,7 +51,7 @@ class Nvfp4(Format):
             return ()
         return ("weight_scale", scale_2_role)
 
-    def tensor_scale(self, linear: Linear) -> Stored | None:
+    def tensor_scale(self, linear: Linear) -> TensorInfo | None:
         return linear.weight_scale_2
 
     def label(self, linear: Linear, declared: str) -> str:

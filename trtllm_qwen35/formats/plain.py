@@ -1,7 +1,7 @@
 """Unquantized weights."""
 
-from .linear import MODELOPT_ROLES, Format, Leaves, Linear, Table, in_modelopt_names
-from .stored import FLOATS, Stored
+from .linear import MODELOPT_ROLES, Format, Leaves, Linear, QuantizedEmbedding, in_modelopt_names
+from .stored import FLOATS, TensorInfo
 
 
 class Plain(Format):
@@ -30,7 +30,11 @@ class Plain(Format):
 FORMAT = Plain()
 
 
-def as_linear(name: str, matrix: Stored) -> Linear:
+def as_linear(name: str, matrix: TensorInfo) -> Linear:
     """For the embedding."""
     rows, columns = matrix.shape
-    return matrix.linear if isinstance(matrix, Table) else Linear(name, rows, columns, FORMAT, matrix)
+    return (
+        matrix.linear
+        if isinstance(matrix, QuantizedEmbedding)
+        else Linear(name, rows, columns, FORMAT, matrix)
+    )

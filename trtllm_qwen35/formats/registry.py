@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from .linear import Format, Leaves, Linear
-from .stored import Stored
+from .stored import TensorInfo
 
 FORMATS: list[Format] = []
 BY_LABEL: dict[str, Format] = {}
@@ -22,7 +22,7 @@ def register(stored: Format) -> Format:
     return stored
 
 
-def _weight_and_candidates(leaves: Leaves) -> tuple[Stored | None, Sequence[Format]]:
+def _weight_and_candidates(leaves: Leaves) -> tuple[TensorInfo | None, Sequence[Format]]:
     for role, by_dtype in _BY_WEIGHT.items():
         if weight := leaves.get(role):
             return weight, by_dtype.get(weight.dtype, ())

@@ -12,7 +12,7 @@ ITEM_BYTES = {
 FLOATS = ("BF16", "F16", "F32")
 
 
-class Stored(NamedTuple):
+class TensorInfo(NamedTuple):
     """A tuple, because a large MoE export has 370,000 of them."""
 
     name: str
@@ -22,11 +22,11 @@ class Stored(NamedTuple):
     offset: int
     nbytes: int
 
-    def rows(self, start: int, count: int) -> "Stored":
+    def rows(self, start: int, count: int) -> "TensorInfo":
         """Consecutive rows, counting through all leading axes."""
         width = self.shape[-1] * ITEM_BYTES[self.dtype]
         shape = (count, self.shape[-1])
-        return Stored(self.name, self.file, self.dtype, shape, self.offset + start * width, count * width)
+        return TensorInfo(self.name, self.file, self.dtype, shape, self.offset + start * width, count * width)
 
     def leading_bytes(self, limit: int = 1 << 20) -> bytes:
         """For the few questions that planning asks of a tensor's values, without torch."""

@@ -45,6 +45,8 @@ class HostCapabilities:
     """That op keeps float32. Before, it kept the model's type."""
     autodeploy_moe: bool
     """AutoDeploy has a working Qwen3.5 MoE model of its own."""
+    one_draft_length: bool
+    """`max_draft_len` sets the length of every kind of draft, MTP's too."""
     mtp: bool
     vision: bool
     state_snapshots: bool
@@ -79,7 +81,7 @@ class HostCapabilities:
     @property
     def mtp_length_key(self) -> str:
         """In `speculative_config`: how many tokens MTP drafts in a step."""
-        return "max_draft_len" if self.native else "num_nextn_predict_layers"
+        return "max_draft_len" if self.one_draft_length else "num_nextn_predict_layers"
 
     def __str__(self) -> str:
         return f"TensorRT-LLM {self.release}" if self.release else "TensorRT-LLM"
@@ -101,6 +103,7 @@ SINCE = {
     "autodeploy_chunked_prefill": Since.of("1.2.0", "_torch/auto_deploy/shim/ad_executor.py at 1.3.0rc3"),
     "autodeploy_delta_rule": Since.of("1.3.0rc6", "PR 11394"),
     "native": Since.of("1.3.0rc9", "PR 12242"),
+    "one_draft_length": Since.of("1.3.0rc9", "NVIDIA's options files for its own Qwen3.5"),
     "autodeploy_float32_state": Since.of("1.3.0rc9", "PR 11581"),
     "autodeploy_moe": Since.of("1.3.0rc9", "PR 11394, PR 12114"),
     "state_snapshots": Since.of("1.3.0rc14", "PR 12185"),

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ..findings import refusal
 
 OLDEST_SM = 80
-"""Of TensorRT-LLM. Older GPUs also have no BF16."""
+"""TensorRT-LLM's minimum compute capability. Older GPUs also have no BF16."""
 FP8_SM, NVFP4_SM = 89, 100
-"""The first with tensor cores for each format."""
+"""The first compute capability with tensor cores for each format."""
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,17 @@ class Gpu:
 
     @property
     def shares_memory(self) -> bool:
-        """With the system, as DGX Spark and Jetson boards do."""
+        """Whether it shares the system's memory, as DGX Spark and Jetson boards do."""
         return self.sm in (87, 110, 121)
 
     @property
+    def system_bytes(self) -> int:
+        """What a recipe leaves to a system that shares this memory."""
+        return min(16 << 30, self.memory_bytes // 4)
+
+    @property
     def bandwidth(self) -> float | None:
-        """Of its memory, in bytes a second, if this is a card that we know."""
+        """The memory bandwidth in bytes a second, if this is a card that we know."""
         card = _card(self.name)
         return card.gigabytes_a_second * 1e9 if card else None
 
@@ -38,7 +43,7 @@ class _Card(NamedTuple):
     gibibytes: float
     """What the driver reports, which is less than the label on some cards."""
     gigabytes_a_second: int
-    """From the maker's specification."""
+    """The bandwidth in the maker's specification."""
 
 
 _CARDS = {
@@ -60,6 +65,8 @@ _CARDS = {
     "h200": _Card("H200", 90, 140, 4800),
     "gh200": _Card("GH200", 90, 95, 4000),
     "h100": _Card("H100", 90, 79.6, 3350),
+    "h100nvl": _Card("H100 NVL", 90, 93.5, 3900),
+    "h100pcie": _Card("H100 PCIe", 90, 79.6, 2000),
     "h20": _Card("H20", 90, 95, 4000),
     "l40s": _Card("L40S", 89, 45, 864),
     "l40": _Card("L40", 89, 45, 864),
@@ -78,6 +85,7 @@ _CARDS = {
     "rtx4060": _Card("RTX 4060", 89, 7.9, 272),
     "a100": _Card("A100 80GB", 80, 80, 2039),
     "a10040gb": _Card("A100 40GB", 80, 40, 1555),
+    "a100pcie": _Card("A100 80GB PCIe", 80, 80, 1935),
     "a10": _Card("A10", 86, 22.4, 600),
     "a10g": _Card("A10G", 86, 22.4, 600),
     "a40": _Card("A40", 86, 45, 696),
@@ -98,6 +106,10 @@ _CARDS = {
     "p40": _Card("P40", 61, 22.5, 346),
     "gtx1080ti": _Card("GTX 1080 Ti", 61, 11, 484),
 }
+# Other words, such as Laptop, Ti or 3g.40gb, name a card with another memory.
+_SAME_CARD = re.compile(
+    r"80gb|480gb|hbm\w*|sxm\d?|pcie|nvl|blackwell|workstation|server|edition|generation|max|q|ac"
+)
 _SPELLED_OUT = re.compile(r"sm_?(\d{2,3}):(\d{1,5}(?:\.\d+)?)\s*(?:gi?b?)?")
 
 
@@ -105,9 +117,19 @@ def _key(text: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|[\W_]", "", text.lower())[:40]
 
 
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", text.lower()[:200])) - {"nvidia", "geforce", "tesla"}
+
+
 def _card(text: str) -> _Card | None:
+    """A driver's name has further words. The card whose label shares the most words with it is meant."""
     key, by_label = _key(text), {_key(card.name): card for card in _CARDS.values()}
-    return _CARDS.get(key) or _CARDS.get(f"rtx{key}") or by_label.get(key)
+    if card := _CARDS.get(key) or _CARDS.get(f"rtx{key}") or by_label.get(key):
+        return card
+    words = _words(text)
+    named = [card for card in _CARDS.values() if _words(card.name) <= words]
+    card = max(named, key=lambda card: len(_words(card.name)), default=None)
+    return card if card and all(map(_SAME_CARD.fullmatch, words - _words(card.name))) else None
 
 
 def parse_gpu(text: str) -> Gpu:

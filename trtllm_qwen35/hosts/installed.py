@@ -1,23 +1,12 @@
 """What this machine has, found without importing it."""
 
+import contextlib
 import importlib.util
 import os
-import subprocess
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 
-from packaging.version import Version
-
-from .. import activation
-from ..findings import Finding, error, note, warning
-from .capabilities import HostCapabilities
 from .gpus import Gpu
-from .releases import Release
 from .source import version_in
-
-_HOOK_PROBE = f"import sys; sys.exit(not sys.modules[{activation.__name__!r}].installed())"
-_TRANSFORMERS_4_57_SINCE = Release.parse("1.2.0")
 
 
 def installed_transformers() -> str | None:
@@ -25,64 +14,21 @@ def installed_transformers() -> str | None:
     return version_in(Path(spec.origin)) if spec and spec.origin else None
 
 
-def transformers_pair(host: HostCapabilities, version: str | None) -> Iterator[Finding]:
-    """Never just advises an upgrade: each host works only near its own pin."""
-    found = Version(version or "0").release[:2]
-    if host.transformers_5:
-        pin, oldest = "5.5.4", (5, 3)
-    elif host.release and host.release < _TRANSFORMERS_4_57_SINCE:
-        pin, oldest = "4.57.3", (4, 56)
-    else:
-        pin, oldest = "4.57.3", (4, 57)
-    pair, fix = f"{host} with Transformers {version}", f"pip install transformers=={pin}"
-    too_new = found >= (5,) and not host.transformers_5
-    if found < oldest:
-        yield error("transformers-version", f"{pair} can't be imported", fix, forceable=True)
-    elif too_new and host.native:
-        yield warning("transformers-version", f"{pair}: this release was built for Transformers 4.57", fix)
-    elif too_new:
-        message = f"{pair} needs our adapters; other models may not work with it"
-        yield note("transformers-version", message, fix)
-
-
 def installed_gpu() -> Gpu | None:
-    """The first one that CUDA would use."""
+    """Returns the first GPU that CUDA would use."""
+    import pynvml
+
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    query = [
-        "nvidia-smi",
-        "--query-gpu=index,uuid,name,compute_cap,memory.total",
-        "--format=csv,noheader,nounits",
-    ]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-        for line in listing.splitlines():
-            index, uuid, name, capability, mebibytes = map(str.strip, line.split(","))
-            if visible == index or (visible and not visible.isdigit() and uuid.startswith(visible)):
-                shared = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # as on DGX Spark
-                memory = int(mebibytes) << 20 if mebibytes.isdigit() else shared
-                return Gpu(name, int(capability.replace(".", "")), memory)
-    except (OSError, ValueError, subprocess.SubprocessError):
-        pass
+    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
+        pynvml.nvmlInit()
+        stack.callback(pynvml.nvmlShutdown)
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            device = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if visible == str(index) or (visible and pynvml.nvmlDeviceGetUUID(device).startswith(visible)):
+                major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
+                try:
+                    memory = pynvml.nvmlDeviceGetMemoryInfo(device).total
+                except pynvml.NVMLError_NotSupported:  # DGX Spark's GPU shares the system's memory.
+                    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+                return Gpu(pynvml.nvmlDeviceGetName(device), 10 * major + minor, memory)
     return None
-
-
-def hook_findings(*, needed: bool) -> list[Finding]:
-    """Tried in a child, because the host's workers get the extension from the hook alone."""
-    if not activation.enabled():
-        message, fix = "TRTLLM_QWEN35 turns the extension off", "unset TRTLLM_QWEN35"
-    elif subprocess.run([sys.executable, "-c", _HOOK_PROBE], capture_output=True).returncode:
-        message = "the start-up hook does not run in a new Python process"
-        fix = "install with pip into site-packages: PYTHONPATH and --target don't run .pth files"
-    else:
-        return []
-    return [(error if needed else warning)("hook-inactive", message, fix)]
-
-
-def describe_hook(findings: list[Finding]) -> str:
-    return "NOT active" if findings else "active in a child process"
-
-
-def describe_host(host: HostCapabilities) -> str:
-    if host.release is None:
-        return "not installed"
-    return f"{host.release} ({'has its own' if host.native else 'has no'} Qwen3.5)"

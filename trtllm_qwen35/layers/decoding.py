@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..formats import Linear
-from ..weights.codecs import decode, encoded, row_runs
+from ..weights.codecs import decode, encoded, row_chunks
 from ..weights.reader import Reader
 
 
@@ -20,7 +20,7 @@ class DecodingLinear(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         tensors = dict(self.named_buffers())
-        runs = (decode(self.stored, tensors, inputs.dtype, rows) for rows in row_runs(self.stored))
+        runs = (decode(self.stored, tensors, inputs.dtype, rows) for rows in row_chunks(self.stored))
         return torch.cat([functional.linear(inputs, weight) for weight in runs], dim=-1)
 
     def extra_repr(self) -> str:

@@ -1,9 +1,9 @@
 """The most tokens a second that a GPU's memory bandwidth allows. Real servers stay below it."""
 
 from ..checkpoint.layout import EMBEDDING
-from .memory import estimate_memory, text_model_bytes
+from .footprint import text_model_bytes
+from .modules import ParallelStyle
 from .plan import Plan
-from .units import Kind
 
 
 def tokens_a_second(plan: Plan, sequences: int) -> float | None:
@@ -17,8 +17,10 @@ def tokens_a_second(plan: Plan, sequences: int) -> float | None:
     if not config.tie_word_embeddings:
         del sizes[EMBEDDING]
     tokens = sequences * (options.tp_size if options.attention_dp else 1)
-    experts = sum(sizes.get(unit.name, 0) for unit in plan.units if unit.kind is Kind.EXPERTS)
+    experts = sum(
+        sizes.get(module.name, 0) for module in plan.modules if module.style is ParallelStyle.EXPERTS
+    )
     unused = (1 - config.num_experts_per_tok / config.num_experts) ** tokens if experts else 0
-    step_bytes = sum(sizes.values()) - unused * experts + sequences * estimate_memory(plan).state_per_sequence
+    step_bytes = sum(sizes.values()) - unused * experts + sequences * plan.memory.state_per_sequence
     stages_at_work = min(options.pp_size, sequences)
     return tokens * (options.draft_tokens + 1) * stages_at_work * gpu.bandwidth / step_bytes

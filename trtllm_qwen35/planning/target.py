@@ -1,12 +1,13 @@
 """Where and how a checkpoint is to run."""
 
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from ..checkpoint.config import TextConfig
 from ..findings import refusal
 from ..hosts.capabilities import UNKNOWN_HOST, HostCapabilities
-from ..hosts.gpus import OLDEST_SM, Gpu
+from ..hosts.gpus import Gpu
 from ..hosts.options.values import DTYPE_BYTES, Backend, Options
 
 
@@ -55,30 +56,13 @@ class Target:
     switches: Switches = field(default_factory=Switches.from_environment)
     host: HostCapabilities = UNKNOWN_HOST
     rejected: frozenset[str] = frozenset()
-    """The units whose Humming kernel failed its check on this GPU."""
-
-    @property
-    def native(self) -> bool:
-        """Whether the host's own Qwen3.5 runs the checkpoint, and not ours."""
-        return self.backend is Backend.PYTORCH and self.host.native
-
-    @property
-    def can_chunk(self) -> bool:
-        """Whether the recurrent state is known to last from one chunk of a prompt to the next."""
-        return not self.native or bool(self.host.chunked_state)
-
-    @property
-    def embedded(self) -> bool:
-        return self.backend is Backend.TRANSFORMERS
-
-    @property
-    def on_host(self) -> bool:
-        return self.backend.is_the_hosts
+    """The modules whose Humming kernel failed its check on this GPU."""
 
     def dtype(self, config: TextConfig) -> str:
-        """GPUs too old for the host have no BF16, so the embedded engine uses float16 on them."""
-        old = self.embedded and self.gpu is not None and self.gpu.sm < OLDEST_SM
-        return "float16" if old and self.options.dtype == "auto" else model_dtype(config, self.options.dtype)
+        return model_dtype(config, self.options.dtype)
+
+    def with_options(self, **changes: Any) -> "Target":
+        return replace(self, options=replace(self.options, **changes))
 
 
 def model_dtype(config: TextConfig, requested: str) -> str:

@@ -6,14 +6,14 @@ import torch
 
 from ..checkpoint.adapter import Update
 from ..findings import refusal
-from ..formats import PLAIN, Linear, Stored
-from .codecs import decode, encoded, row_runs
+from ..formats import PLAIN, Linear, TensorInfo
+from .codecs import decode, encoded, row_chunks
 from .reader import Reader
 
 _RUN_ELEMENTS = 1 << 20
 
 
-def _finite(stored: Stored, values: torch.Tensor) -> torch.Tensor:
+def _finite(stored: TensorInfo, values: torch.Tensor) -> torch.Tensor:
     if not values.isfinite().all():
         fix = "use an earlier checkpoint of the training run"
         raise refusal("adapter-invalid", f"{stored.name} has values that are not finite", fix, stored.file)
@@ -32,7 +32,7 @@ def merged_rows(linear: Linear, update: Update, reader: Reader, dtype: torch.dty
     """Each run is valid until the next is asked for."""
     tensors, (left, right) = encoded(linear, reader), _factors(linear, update, reader)
     lengths = _finite(update.magnitude, reader.read(update.magnitude)) if update.magnitude else None
-    runs = list(row_runs(linear, _RUN_ELEMENTS))
+    runs = list(row_chunks(linear, _RUN_ELEMENTS))
     # Fresh memory for each run would cost more than the arithmetic.
     exact, rounded = (
         torch.empty(runs[0].stop, linear.columns, dtype=kind) for kind in (torch.float32, dtype)

@@ -1,18 +1,18 @@
-"""The tensors that the host's modules take for a unit, in ModelOpt's names."""
+"""The tensors that the host's modules take for a module, in ModelOpt's names."""
 
 from collections.abc import Iterator
 
 import torch
 
 from ..formats import FP8_TENSOR, INT4, NVFP4, PLAIN, Format, Linear, nvfp4
+from ..planning.modules import ModuleSpec, ParallelStyle
 from ..planning.plan import Plan
-from ..planning.units import Kind, Unit
 from . import repack
 from .codecs import dequantize, encoded, int4
 from .reader import Reader
 
 Operands = dict[str, torch.Tensor]
-_PACKERS = {Kind.IN_PROJ_QKVZ: repack.pack_qkvz, Kind.IN_PROJ_BA: repack.pack_ba}
+_PACKERS = {ParallelStyle.IN_PROJ_QKVZ: repack.pack_qkvz, ParallelStyle.IN_PROJ_BA: repack.pack_ba}
 
 
 def _int4(part: Linear, reader: Reader) -> Operands:
@@ -50,45 +50,45 @@ def _scalars(runs_as: Format, weight_scale: float | None, input_scale: float | N
     }
 
 
-def arrange(plan: Plan, unit: Unit, parts: list[Operands]) -> list[Operands]:
+def arrange(plan: Plan, module: ModuleSpec, parts: list[Operands]) -> list[Operands]:
     """Orders the parts' rows so that each rank's are a run of each result."""
     config = plan.checkpoint.config
-    if unit.kind in _PACKERS:
+    if module.style in _PACKERS:
         first, second = parts
-        return [{name: _PACKERS[unit.kind](config, first[name], second[name]) for name in first}]
-    if unit.kind is Kind.QKV:
+        return [{name: _PACKERS[module.style](config, first[name], second[name]) for name in first}]
+    if module.style is ParallelStyle.QKV:
         heads, ranks = config.num_key_value_heads, plan.target.options.tp_size
         parts[1:] = [{n: repack.repeat_heads(t, heads, ranks) for n, t in part.items()} for part in parts[1:]]
     return parts
 
 
-def linear_operands(plan: Plan, unit: Unit, reader: Reader, dtype: torch.dtype) -> list[Operands]:
+def linear_operands(plan: Plan, module: ModuleSpec, reader: Reader, dtype: torch.dtype) -> list[Operands]:
     """For all ranks. Parts that the host concatenates itself stay apart, and are not copied."""
-    parts = arrange(plan, unit, [_by_rows(part, unit.runs_as, reader, dtype) for part in unit.parts])
-    scales = (scale and unit.parts[0].factor(scale) for scale in (unit.weight_scale, unit.input_scale))
-    scalars = _scalars(unit.runs_as, *scales)
+    parts = arrange(plan, module, [_by_rows(part, module.runs_as, reader, dtype) for part in module.parts])
+    scales = (scale and module.parts[0].factor(scale) for scale in (module.weight_scale, module.input_scale))
+    scalars = _scalars(module.runs_as, *scales)
     return [part | scalars for part in parts]
 
 
-def output_factors(plan: Plan, unit: Unit, rank: int) -> torch.Tensor:
-    """`unit.output_factors`, one for each of a rank's outputs."""
-    pairs = zip(unit.parts, map(unit.parts[0].factor, unit.output_factors), strict=True)
-    parts = arrange(plan, unit, [{"factor": torch.full((part.rows,), factor)} for part, factor in pairs])
+def output_factors(plan: Plan, module: ModuleSpec, rank: int) -> torch.Tensor:
+    """`module.output_factors`, one for each of a rank's outputs."""
+    pairs = zip(module.parts, map(module.parts[0].factor, module.output_factors), strict=True)
+    parts = arrange(plan, module, [{"factor": torch.full((part.rows,), factor)} for part, factor in pairs])
     return torch.cat([part["factor"].chunk(plan.target.options.tp_size)[rank] for part in parts])
 
 
-def expert_operands(unit: Unit, reader: Reader, dtype: torch.dtype) -> Iterator[list[Operands]]:
+def expert_operands(module: ModuleSpec, reader: Reader, dtype: torch.dtype) -> Iterator[list[Operands]]:
     """Gate, up and down of each expert in turn."""
-    for start in range(0, len(unit.parts), 3):
-        parts = unit.parts[start : start + 3]
-        operands = [_by_rows(part, unit.runs_as, reader, dtype) for part in parts]
-        if unit.runs_as in (FP8_TENSOR, NVFP4):
+    for start in range(0, len(module.parts), 3):
+        parts = module.parts[start : start + 3]
+        operands = [_by_rows(part, module.runs_as, reader, dtype) for part in parts]
+        if module.runs_as in (FP8_TENSOR, NVFP4):
             gate, up, down = (p.factor(reader.scalar(scale)) for p in parts if (scale := p.tensor_scale))
             *inputs, hidden = (p.factor(reader.scalar(p.input_scale)) for p in parts if p.input_scale)
             # The kernels take one scale for gate and up. An expert is linear in `up`, so the
             # difference moves to `down`, and no weight is re-encoded.
             factor = up / gate
-            shared = _scalars(unit.runs_as, gate, max(inputs))
-            scalars = (shared, shared, _scalars(unit.runs_as, down * factor, hidden / factor))
+            shared = _scalars(module.runs_as, gate, max(inputs))
+            scalars = (shared, shared, _scalars(module.runs_as, down * factor, hidden / factor))
             operands = [rows | more for rows, more in zip(operands, scalars, strict=True)]
         yield operands

@@ -8,7 +8,7 @@ import torch
 from ..checkpoint.files import first_line
 from ..checkpoint.shards import valid_scale
 from ..findings import refusal
-from ..formats import Stored, Table
+from ..formats import TensorInfo
 
 DTYPES = {
     "F32": torch.float32,
@@ -39,16 +39,12 @@ class Reader:
                     raise refusal("file-unreadable", first_line(cause), fix, file) from cause
             return self._files[file]
 
-    def read(self, tensor: Stored) -> torch.Tensor:
-        if isinstance(tensor, Table):
-            from .codecs import dequantize  # which reads through this class
-
-            return dequantize(tensor.linear, self, DTYPES[tensor.dtype])
+    def read(self, tensor: TensorInfo) -> torch.Tensor:
         data = self._bytes(tensor.file)[tensor.offset : tensor.offset + tensor.nbytes]
         dtype = DTYPES[tensor.dtype]
         if tensor.offset % dtype.itemsize:  # the format allows this, though few writers do it
             data = data.clone()
         return data.view(dtype).view(tensor.shape)
 
-    def scalar(self, tensor: Stored) -> float:
+    def scalar(self, tensor: TensorInfo) -> float:
         return valid_scale(tensor, self.read(tensor).item())

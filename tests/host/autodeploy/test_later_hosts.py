@@ -16,7 +16,7 @@ from trtllm_qwen35.hosts import patch_table
 
 def ours(name):
     importlib.import_module("tensorrt_llm._torch.auto_deploy")
-    return importlib.import_module(f"trtllm_qwen35.backends.{name}")
+    return importlib.import_module(f"trtllm_qwen35.engines.{name}")
 
 
 def state_where_the_host_counts_the_slots():

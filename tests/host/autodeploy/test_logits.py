@@ -42,7 +42,7 @@ def test_every_kind_of_batch(host, name):
 
 
 def with_prompts_in_the_order_given(folder):
-    from trtllm_qwen35.backends.autodeploy import one_token_prompts
+    from trtllm_qwen35.engines.autodeploy.runtime import one_token_prompts
 
     with mock.patch.object(one_token_prompts, "_put_one_token_prompts_last"):
         return examined(folder, *expected(folder))[0]
@@ -156,7 +156,7 @@ def decode_on_meta_tensors():
     """A CUDA graph can't read values, and neither can the meta device. Kernels are left out."""
     import tensorrt_llm._torch.auto_deploy  # noqa: F401
 
-    from trtllm_qwen35.backends.autodeploy import cached_ops
+    from trtllm_qwen35.engines.autodeploy.runtime import cached_ops
 
     kernels = {
         "causal_conv1d_update": lambda x, *args, **kwargs: x,

@@ -14,7 +14,7 @@ from tests.reference import transformers_logits
 
 def _errors_without(override, folder, ids, logits, **options):
     """With one of our methods put back to the host's."""
-    from trtllm_qwen35.backends.pytorch import layers
+    from trtllm_qwen35.engines.classic.runtime import layers
 
     name, method = override.split(".")
     ours = getattr(layers, name)

@@ -26,7 +26,7 @@ def initial_state_flags_go_stale():
 
 
 def mlp_is_given_lora_params():
-    from trtllm_qwen35.backends.pytorch.layers import DenseMlp
+    from trtllm_qwen35.engines.classic.runtime.layers import DenseMlp
 
     return mock.patch.object(
         DenseMlp, "__call__", lambda self, *a, **k: self.forward(*a, lora_params=None, **k)
@@ -36,7 +36,7 @@ def mlp_is_given_lora_params():
 @contextlib.contextmanager
 def slots_come_with_the_metadata():
     """As with TRTLLM_USE_CPP_MAMBA=1, whose cache gives no slots unless it is told the requests."""
-    from trtllm_qwen35.backends.pytorch.layers import GatedDeltaNet
+    from trtllm_qwen35.engines.classic.runtime.layers import GatedDeltaNet
 
     ours, hosts = GatedDeltaNet.forward, GatedDeltaNet.__base__.forward
 
@@ -98,8 +98,8 @@ def _as_from_rc5(folder):
     import fastapi
     from tensorrt_llm import SamplingParams
 
-    from trtllm_qwen35.backends.serving.media_gate import refuse_unseen_media
-    from trtllm_qwen35.backends.serving.server import add_routes
+    from trtllm_qwen35.engines.trtllm.runtime.serving.media_gate import refuse_unseen_media
+    from trtllm_qwen35.engines.trtllm.runtime.serving.server import add_routes
 
     def construct(server, generator, model):
         server.generator, server.model, server.app = generator, model, fastapi.FastAPI()
@@ -122,15 +122,14 @@ def test_our_routes_and_sampler_fit_the_server_of_rc5(host):
 
 
 def _slots_asked_for(cache_source):
-    from trtllm_qwen35.backends.pytorch import pipeline
+    from trtllm_qwen35.engines.classic.runtime import cache
 
-    model = mock.Mock(spec=pipeline.Qwen35ForCausalLM, model_config=mock.Mock(**{"mapping.pp_size": 2}))
-    with mock.patch.object(pipeline, "host_source", lambda path: cache_source):
-        return pipeline.state_for_every_stage(
-            lambda creator, engine: creator._max_batch_size,
-            SimpleNamespace(_max_batch_size=4),
-            SimpleNamespace(model=model),
-        )
+    creator = SimpleNamespace(_max_batch_size=4)
+    with (
+        mock.patch.object(cache, "host_source", lambda path: cache_source),
+        cache._state_for_every_stage(creator, 2),
+    ):
+        return creator._max_batch_size
 
 
 def test_slots_are_multiplied_by_the_stages_once(host):

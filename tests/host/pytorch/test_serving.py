@@ -13,8 +13,8 @@ from tests.host.conftest import Server, ServerError
 from tests.host.releases import unaided_transformers
 from trtllm_qwen35 import check
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
-from trtllm_qwen35.commands.deployment import ServingRequest
-from trtllm_qwen35.commands.recipe import Goal, write_recipe
+from trtllm_qwen35.commands.recipe import write_recipe
+from trtllm_qwen35.engines.requests import Goal, ServingRequest
 
 OPTIONS = """\
 max_seq_len: 512

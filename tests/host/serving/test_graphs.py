@@ -40,7 +40,7 @@ def test_padding_rows_leave_a_half_read_prompt_alone(host, tree, folder):
 
 
 def _with_graphs():
-    return mock.patch("trtllm_qwen35.planning.defaults._no_graphs_with_vanilla", lambda plan: ())
+    return mock.patch("trtllm_qwen35.engines.trtllm.defaults._no_graphs_with_vanilla", lambda plan: ())
 
 
 def _reply_with(folder, attn_backend, change=contextlib.nullcontext):

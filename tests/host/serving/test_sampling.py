@@ -41,7 +41,7 @@ def embedded_replies():
     """For each case, the tokens, their log-probabilities, and each one's likeliest rivals."""
     from trtllm_qwen35 import load_model
     from trtllm_qwen35.api.generator import Generation, Prompt
-    from trtllm_qwen35.backends.transformers.generation import generate
+    from trtllm_qwen35.engines.embedded.runtime.generation import generate
     from trtllm_qwen35.sampling.grammar_checker import GrammarChecker
     from trtllm_qwen35.sampling.settings import Sampling
 

@@ -8,7 +8,7 @@ from tests.host.pytorch.test_later_hosts import initial_state_flags_go_stale
 
 
 def _hosts_method(name):
-    from trtllm_qwen35.backends.pytorch.layers import GatedDeltaNet
+    from trtllm_qwen35.engines.classic.runtime.layers import GatedDeltaNet
 
     return mock.patch.object(GatedDeltaNet, name, getattr(GatedDeltaNet.__base__, name))
 
@@ -20,7 +20,7 @@ def state_zeroed_on_each_chunk():
 @contextlib.contextmanager
 def stale_flags_kept():
     """No tree here has this fault, so a double supplies it. Later chunks keep their workaround."""
-    from trtllm_qwen35.backends.pytorch.layers import GatedDeltaNet
+    from trtllm_qwen35.engines.classic.runtime.layers import GatedDeltaNet
 
     ours, hosts = GatedDeltaNet.forward, GatedDeltaNet.__base__.forward
 
@@ -33,16 +33,16 @@ def stale_flags_kept():
 
 
 def padding_left_on():
-    return mock.patch("trtllm_qwen35.planning.defaults.no_graph_padding", lambda plan: ())
+    return mock.patch("trtllm_qwen35.engines.trtllm.defaults.no_graph_padding", lambda plan: ())
 
 
 def hosts_padding_slots():
-    return mock.patch("trtllm_qwen35.backends.pytorch.state._give_padding_no_slot", lambda cache: None)
+    return mock.patch("trtllm_qwen35.engines.classic.runtime.state._give_padding_no_slot", lambda cache: None)
 
 
 def _autodeploy(module):
     importlib.import_module("tensorrt_llm._torch.auto_deploy")
-    return importlib.import_module(f"trtllm_qwen35.backends.autodeploy.{module}")
+    return importlib.import_module(f"trtllm_qwen35.engines.autodeploy.runtime.{module}")
 
 
 def _resuming(rule):

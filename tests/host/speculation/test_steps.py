@@ -60,7 +60,7 @@ def test_every_count_of_accepted_tokens(host, plain, method, name):
 
 
 def _commit_every_token():
-    from trtllm_qwen35.backends.pytorch.speculation.replay import Replay
+    from trtllm_qwen35.engines.classic.runtime.speculation.replay import Replay
 
     commit = Replay.commit
     return mock.patch.object(
@@ -78,7 +78,7 @@ def test_a_rejected_draft_that_is_committed_shows(host, plain):
 @contextlib.contextmanager
 def _without_the_last_all_reduce(part="mtp"):
     """By default in the head's layer, where no reply would show it."""
-    from trtllm_qwen35.backends.pytorch.model import Qwen35ForCausalLM
+    from trtllm_qwen35.engines.classic.runtime.model import Qwen35ForCausalLM
 
     link = Qwen35ForCausalLM.post_load_weights
 

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from ...checkpoint.files import no_collection, unreadable
+from ...engines.requests import Parsers, ServingRequest
 from ...findings import Qwen35Error
 from ...hosts.options.file import OptionsFile, read_options
 from ...hosts.options.values import Key
-from ...planning.parsers import Parsers
-from ..deployment import ServingRequest, find_target, open_requested
-from ..fixes import with_tried_fixes
+from ..deployment import find_target, open_requested
+from ..fixes import check_deployment
 from .report import CheckReport
 from .summary import summarize
 
@@ -17,8 +17,8 @@ from .summary import summarize
 def _report(request: ServingRequest, strict: bool) -> CheckReport:
     target = find_target(request)
     with open_requested(request) as checkpoint:
-        deployment = with_tried_fixes(request, checkpoint, target)
-        return CheckReport(deployment.findings, *summarize(deployment.plan), strict)
+        deployment = check_deployment(request, checkpoint, target)
+        return CheckReport(deployment.findings, *summarize(deployment), strict)
 
 
 def check(
@@ -44,8 +44,10 @@ def check(
     try:
         file = read_options(Path(config)) if config else OptionsFile()
         flags: dict[Key, object] = {("tensor_parallel_size",): tp_size}
+        parsers = Parsers(reasoning_parser, tool_parser)
+        names_a_deployment = any((config, gpu, tp_size, trtllm, reasoning_parser, tool_parser))
         request = ServingRequest(
-            path, backend, gpu, trtllm, file, flags, Parsers(reasoning_parser, tool_parser)
+            path, backend, gpu, trtllm, file, flags, parsers, assumes_host=names_a_deployment
         )
         with no_collection():
             return _report(request, strict)

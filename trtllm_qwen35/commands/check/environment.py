@@ -8,12 +8,21 @@ from collections.abc import Iterator
 
 from ... import __version__, activation
 from ...checkpoint.files import first_line
+from ...engines.llama_cpp import llama_server
+from ...engines.registration import patches_for
+from ...engines.trtllm.installation import (
+    describe_hook,
+    describe_host,
+    hook_findings,
+    needs_our_model,
+    transformers_pair,
+)
 from ...findings import Finding, error, note, size, warning
-from ...hosts import installed, llama_server
+from ...hosts import installed
 from ...hosts.adapters.adapter import State
 from ...hosts.adapters.report import describe
 from ...hosts.capabilities import probe_host
-from ...hosts.patch_table import PATCHED
+from ...hosts.patching import HOST_FIX, missing
 from .report import CheckReport
 
 _MARK = "adapters:"
@@ -23,23 +32,29 @@ _IMPORT_TIME_LIMIT = 600
 def _print_adapters() -> None:
     """In a child, so that it is the start-up hook, and nothing else, that activates them."""
     __import__(activation.HOST)
-    print("\n" + _MARK + json.dumps([[row.name, row.state.value, row.detail] for row in describe()]))
+    rows = [[row.name, row.state.value, row.detail] for row in describe()]
+    print("\n" + _MARK + json.dumps([rows, missing(patches_for(probe_host()))]))
 
 
-def _adapters_beside_the_host() -> tuple[list[list[str]], str]:
-    """The rows, or why the host can't be imported."""
+def _ask_the_host() -> tuple[list[list[str]], list[str], str]:
+    """Returns the adapters' rows, the missing symbols, and why the host can't be imported."""
     try:
         command = [sys.executable, "-m", __name__]
         done = subprocess.run(command, capture_output=True, text=True, timeout=_IMPORT_TIME_LIMIT)
     except subprocess.TimeoutExpired as cause:
-        return [], first_line(cause)
+        return [], [], first_line(cause)
     for line in done.stdout.splitlines():
         if line.startswith(_MARK):
-            return json.loads(line.removeprefix(_MARK)), ""
-    return [], (done.stderr.strip() or f"exit status {done.returncode}").splitlines()[-1]
+            rows, lacking = json.loads(line.removeprefix(_MARK))
+            return rows, lacking, ""
+    return [], [], (done.stderr.strip() or f"exit status {done.returncode}").splitlines()[-1]
 
 
-def _adapter_findings(rows: list[list[str]], failure: str) -> Iterator[Finding]:
+def _adapter_findings(rows: list[list[str]], lacking: list[str], failure: str) -> Iterator[Finding]:
+    if lacking:
+        yield warning(
+            "host-unsupported", f"TensorRT-LLM lacks {', '.join(lacking)}, which we patch", HOST_FIX
+        )
     if failure:
         fix = "run `python -c 'import tensorrt_llm'` for the traceback, and install its own pinned packages"
         yield error("host-import", f"TensorRT-LLM can't be imported: {failure}", fix)
@@ -53,14 +68,13 @@ def _adapter_findings(rows: list[list[str]], failure: str) -> Iterator[Finding]:
 def check_environment(*, strict: bool) -> CheckReport:
     host, gpu, transformers = probe_host(), installed.installed_gpu(), installed.installed_transformers()
     release = host.release
-    classic = release is not None and not host.native
-    hook = installed.hook_findings(needed=classic)
+    hook, patches = hook_findings(needed=needs_our_model(host)), patches_for(host)
     if release:
-        rows, failure = _adapters_beside_the_host()
+        rows, lacking, failure = _ask_the_host()
         findings = [
             *hook,
-            *installed.transformers_pair(host, transformers),
-            *_adapter_findings(rows, failure),
+            *transformers_pair(host, transformers),
+            *_adapter_findings(rows, lacking, failure),
         ]
     else:
         rows = [[row.name, row.state.value, row.detail] for row in describe()]
@@ -73,20 +87,20 @@ def check_environment(*, strict: bool) -> CheckReport:
         ]
     summary = (
         ("trtllm-qwen35", f"{__version__}, on Python {platform.python_version()}"),
-        ("TensorRT-LLM", installed.describe_host(host)),
+        ("TensorRT-LLM", describe_host(host)),
         ("Transformers", transformers or "not installed"),
         ("GPU", f"{gpu.name}, SM{gpu.sm}, {size(gpu.memory_bytes)}" if gpu else "none found"),
         ("llama.cpp", llama_server.find_program() or "not installed"),
-        ("start-up hook", installed.describe_hook(hook)),
+        ("start-up hook", describe_hook(hook)),
         ("adapters", "\n".join(f"{name}: {state}" for name, state, _ in rows) or "unknown"),
-        ("wrapped", "\n".join(("on a host without its own Qwen3.5:", *PATCHED))),
+        ("wrapped", "\n".join(f"{patch.name} ({patch.scope.value}): {patch.reason}" for patch in patches)),
     )
     figures = {
         "trtllm": release and release.name,
         "transformers": transformers,
         "hook_active": not hook,
         "adapters": [dict(zip(("name", "state", "detail"), row, strict=True)) for row in rows],
-        "wrapped": PATCHED,
+        "wrapped": [patch.symbol.replace(":", ".") for patch in patches],
     }
     return CheckReport(tuple(findings), summary, figures, strict)
 

@@ -2,18 +2,16 @@
 
 import textwrap
 from collections import defaultdict
-from dataclasses import replace
 from math import prod
 from typing import Any
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.config import FULL_ATTENTION
 from ...checkpoint.names import patterns_of
+from ...engines.base import Deployment
 from ...findings import first_few, size
-from ...hosts.options.values import Backend
-from ...planning.llama_cpp import plan_slots
-from ...planning.memory import RESERVE_BYTES, batch_size, estimate_memory
-from ...planning.plan import Engine, Plan
+from ...planning.memory import RESERVE_BYTES
+from ...planning.plan import Plan
 
 
 def _model(checkpoint: Checkpoint) -> str:
@@ -39,23 +37,18 @@ def _model(checkpoint: Checkpoint) -> str:
     return f"{checkpoint.architecture}: {', '.join(facts)}"
 
 
-def describe_target(plan: Plan) -> str:
-    target = plan.target
+def describe_target(deployment: Deployment) -> str:
+    target = deployment.plan.target
     ranks = target.options.tp_size * target.options.pp_size
     gpus = f", on {ranks} x {target.gpu.name} ({size(target.gpu.memory_bytes)})" if target.gpu else ""
-    if target.backend is Backend.TRANSFORMERS:
-        return f"the embedded engine{gpus}"
-    if target.backend is Backend.LLAMA_CPP:
-        return f"llama.cpp{gpus}"
-    whose = "its own Qwen3.5" if target.native else "this package's Qwen3.5"
-    return f"{target.host}, {target.backend.value} backend, {whose}{gpus}"
+    return deployment.engine.describe(target) + gpus
 
 
 def _kernels(plan: Plan) -> dict[str, list[str]]:
     """Each kernel, with the kinds of layer that get it."""
     layers: dict[str, list[str]] = defaultdict(list)
-    for unit in plan.units:
-        layers[unit.kernel.describe(unit)].append(unit.name)
+    for module in plan.modules:
+        layers[module.kernel.label].append(module.name)
     return {kernel: patterns_of(layers[kernel]) for kernel in sorted(layers, key=str.lower)}
 
 
@@ -64,48 +57,24 @@ def _kernel_lines(kernels: dict[str, list[str]]) -> str:
     return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
 
 
-def summarize(plan: Plan) -> tuple[tuple[tuple[str, str], ...], dict[str, Any]]:
-    checkpoint, options, needs = plan.checkpoint, plan.target.options, estimate_memory(plan)
-    stored, batch = checkpoint.bytes_by_format(), batch_size(plan, needs)
-    dequantized = patterns_of(unit.name for unit in plan.units if unit.dequantized)
-    tokens, largest = needs.longest_context(batch, options.memory_fraction), needs.largest_batch()
-    longest = tokens and min(tokens, checkpoint.config.longest_context)
-    kernels = _kernels(plan)
-    kv_type = "FP8" if plan.fp8_kv_cache else plan.dtype
-    lines = [
-        ("model", _model(checkpoint)),
-        ("target", describe_target(plan)),
-        ("stored", ", ".join(f"{size(count)} {kind.name}" for kind, count in stored.most_common())),
-        ("kernels", _kernel_lines(kernels)),
-        ("dequantized", first_few(dequantized, 6) or "nothing"),
-        ("weights", f"{size(needs.weights)} a GPU, and about {size(RESERVE_BYTES)} for the runtime"),
-        ("state", f"{size(needs.state_per_sequence)} a sequence in {plan.state_dtype}"),
-        ("KV cache", f"{size(needs.kv_per_token)} a token in {kv_type}"),
-    ]
-    if plan.engine is Engine.LLAMA_CPP:
-        slots = plan_slots(plan)
-        batch, longest, largest = slots.count, slots.context, None
-        needs = replace(needs, state_per_sequence=slots.state_per_sequence, kv_per_token=slots.kv_per_token)
-        kv_type = "Q8_0" if options.kv_dtype == "fp8" else "float16"
-        lines[-2:] = [
-            ("state", f"{size(needs.state_per_sequence)} a sequence in float32"),
-            ("KV cache", f"{size(needs.kv_per_token)} a token in {kv_type}"),
-            ("serves", f"{batch} sequences of {longest} tokens, in {size(slots.nbytes)} with the weights"),
-        ]
-    elif tokens == 0:
-        lines.append(("fits", f"a batch of up to {largest}" if largest else "nothing"))
-    elif tokens and plan.target.backend is not Backend.TRANSFORMERS:
-        lines[-2] = (
-            "state",
-            f"{lines[-2][1]}; {size(batch * needs.state_per_sequence)} for max_batch_size {batch}",
-        )
-        lines[-1] = (
-            "KV cache",
-            f"{lines[-1][1]}; {size(tokens * needs.kv_per_token)} for {tokens} tokens in all",
-        )
-        lines.append(
-            ("fits", f"a context of up to {longest} tokens at that batch size; a batch of up to {largest}")
-        )
+def summarize(deployment: Deployment) -> tuple[tuple[tuple[str, str], ...], dict[str, Any]]:
+    plan = deployment.plan
+    checkpoint, needs, capacity = plan.checkpoint, plan.memory, deployment.engine.capacity(plan)
+    stored, kernels = checkpoint.bytes_by_format(), _kernels(plan)
+    dequantized = patterns_of(module.name for module in plan.modules if module.dequantized)
+    lines = {
+        "model": _model(checkpoint),
+        "target": describe_target(deployment),
+        "stored": ", ".join(f"{size(count)} {kind.name}" for kind, count in stored.most_common()),
+        "kernels": _kernel_lines(kernels),
+        "dequantized": first_few(dequantized, 6) or "nothing",
+        "weights": f"{size(needs.weights)} a GPU, and about {size(RESERVE_BYTES)} for the runtime",
+        "state": f"{size(needs.state_per_sequence)} a sequence in {plan.state.dtype}",
+        "KV cache": f"{size(needs.kv_per_token)} a token in {capacity.kv_dtype}",
+    }
+    lines |= {
+        name: f"{lines[name]}; {more}" if name in lines else more for name, more in capacity.lines.items()
+    }
     figures = {
         "architecture": checkpoint.architecture,
         "bytes_by_format": {kind.name: count for kind, count in stored.items()},
@@ -116,10 +85,10 @@ def summarize(plan: Plan) -> tuple[tuple[tuple[str, str], ...], dict[str, Any]]:
             "state_per_sequence": needs.state_per_sequence,
             "workspace_per_sequence": needs.workspace_per_sequence,
             "kv_per_token": needs.kv_per_token,
-            "kv_dtype": kv_type.lower(),
-            "max_batch_size": batch,
-            "longest_context": longest,
-            "largest_batch": largest,
+            "kv_dtype": capacity.kv_dtype.lower(),
+            "max_batch_size": capacity.batch_size,
+            "longest_context": capacity.longest_context,
+            "largest_batch": capacity.largest_batch,
         },
     }
-    return tuple(lines), figures
+    return tuple(lines.items()), figures

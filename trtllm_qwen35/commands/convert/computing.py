@@ -6,7 +6,7 @@ import torch
 
 from ...findings import refusal
 from ...formats import Linear
-from ...weights.codecs import decode, encoded, row_runs
+from ...weights.codecs import decode, encoded, read_plain, row_chunks
 from ...weights.lora import merged_rows
 from ...weights.reader import DTYPES, Reader
 from .entries import Action, Entry
@@ -20,10 +20,10 @@ def _runs(entry: Entry, reader: Reader) -> Iterator[torch.Tensor]:
         return merged_rows(source, entry.update, reader, dtype)
     if isinstance(source, Linear):
         tensors = encoded(source, reader)
-        return (decode(source, tensors, dtype, rows) for rows in row_runs(source, _RUN_ELEMENTS))
+        return (decode(source, tensors, dtype, rows) for rows in row_chunks(source, _RUN_ELEMENTS))
     if entry.action is Action.INVERT:
         return iter([torch.tensor([1 / reader.scalar(source)], dtype=dtype)])
-    return (run.to(dtype) for run in reader.read(source).flatten().split(_RUN_ELEMENTS))
+    return (run.to(dtype) for run in read_plain(source, reader).flatten().split(_RUN_ELEMENTS))
 
 
 def computed(entry: Entry, reader: Reader) -> Iterator[memoryview]:

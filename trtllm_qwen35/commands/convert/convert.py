@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from ...checkpoint import Checkpoint, open_checkpoint, read_checkpoint
 from ...checkpoint.adapter import Update
+from ...checkpoint.destination import check_destination, staged
 from ...checkpoint.downloads import broken_tokenizer_files
 from ...checkpoint.shards import INDEX
 from ...checkpoint.tokenizer_files import has_tokenizer
-from ...checks import hardware, native, weights
+from ...checks import weights
+from ...engines.trtllm.checks import hardware
 from ...findings import Finding, Severity, first_few, note, size, stop_on_errors, warning
-from .destination import check_destination, staged
 from .documents import as_bytes, other_files, written_files
 from .entries import list_entries
 from .request import ConvertRequest
@@ -36,8 +37,7 @@ def _objections(selection: Selection, request: ConvertRequest) -> Iterator[Findi
         yield finding if selection.decoded else replace(finding, severity=Severity.WARNING, forceable=False)
     if request.target:
         yield from hardware.generation(plan)
-    if plan.target.native:
-        yield from native.architecture(plan)
+    yield from selection.loader.objections(plan)
     yield from broken_tokenizer_files(plan.checkpoint.folder)
     if not has_tokenizer(plan.checkpoint.folder):
         fix = "copy tokenizer.json, tokenizer_config.json and chat_template.jinja from the original model"

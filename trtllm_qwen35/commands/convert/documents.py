@@ -41,7 +41,7 @@ def _text_config(selection: Selection, raw: Json, model_type: str) -> Json:
     config, saved = selection.checkpoint.config, text_section(raw)
     rope = _without(saved_rope(saved), ("type",))
     rope |= config.rope_parameters()
-    if selection.for_native_host and rope["rope_type"] == "default" and not has_mrope(rope):
+    if selection.loader.is_strict and rope["rope_type"] == "default" and not has_mrope(rope):
         del rope["rope_type"]  # early hosts take any type for a kind of scaling
     nulls = (key for key in NOT_NULLABLE if key in saved and saved[key] is None)
     text = _without(saved, (*_REPLACED, *_ROPE, "vision_config", *nulls)) | config.settings()

@@ -14,9 +14,9 @@ from ...formats import (
     NVFP4,
     PLAIN,
     Linear,
+    QuantizedEmbedding,
     Quantizer,
-    Stored,
-    Table,
+    TensorInfo,
     fp8_block,
 )
 from ...formats.fp8 import blocks
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     action: Action
-    source: Stored | Linear
+    source: TensorInfo | Linear
     update: Update | None = None
 
     @property
@@ -49,13 +49,13 @@ class Entry(NamedTuple):
         return prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
-def _entry(name: str, tensor: Stored, dtype: str = "", shape: tuple[int, ...] | None = None) -> Entry:
+def _entry(name: str, tensor: TensorInfo, dtype: str = "", shape: tuple[int, ...] | None = None) -> Entry:
     action = Action.COPY if dtype in ("", tensor.dtype) else Action.CAST
     return Entry(name, dtype or tensor.dtype, tensor.shape if shape is None else shape, action, tensor)
 
 
-def _unquantized(selection: Selection, name: str, tensor: Stored) -> Entry:
-    if isinstance(tensor, Table):
+def _unquantized(selection: Selection, name: str, tensor: TensorInfo) -> Entry:
+    if isinstance(tensor, QuantizedEmbedding):
         return Entry(name, _DTYPE_CODES[selection.dtype], tensor.shape, Action.DECODE, tensor.linear)
     casts = (
         selection.casts and tensor.dtype in FLOATS and not (tensor.dtype == "F32" and name.endswith(_PRECISE))
@@ -97,7 +97,7 @@ def _of_linear(selection: Selection, linear: Linear) -> Iterator[Entry]:
         yield _unquantized(selection, f"{name}.weight", linear.weight)
         if linear.pre_quant_scale:
             yield _entry(f"{name}.pre_quant_scale", linear.pre_quant_scale)
-    elif selection.for_native_host:
+    elif selection.loader.is_strict:
         yield from _for_native_host(selection, name, linear)
     else:
         for tensor in linear.tensors:

@@ -12,16 +12,16 @@ from ...checkpoint.adapter import Adapter, Update, misfit, read_adapter
 from ...checkpoint.chat_template import TEMPLATE_FILE, find_template
 from ...checkpoint.checkpoint import describe
 from ...checkpoint.config import with_overrides
+from ...checkpoint.destination import check_destination
 from ...checkpoint.files import find_folder
 from ...checkpoint.layout import EMBEDDING, LM_HEAD
 from ...checkpoint.names import canonical
 from ...checkpoint.shards import read_headers
 from ...checkpoint.tokenizer_files import has_tokenizer
 from ...findings import Finding, Qwen35Error, first_few, note, refusal
-from ...formats import PLAIN, Linear, Table
+from ...formats import PLAIN, Linear, QuantizedEmbedding
 from ...formats.plain import as_linear
 from .convert import write_converted
-from .destination import check_destination
 from .request import ConvertRequest
 
 _TOKENIZER_FILES = (
@@ -62,7 +62,7 @@ def _with_replacements(base: Checkpoint, adapter: Adapter, folder: Path) -> Chec
             touched & {EMBEDDING, _EMBEDDING_MODULE} and not adapter.settings.ensure_weight_tying
         )
         if LM_HEAD in touched or embedding_changed:
-            if isinstance(base.tensors.plain[EMBEDDING], Table):
+            if isinstance(base.tensors.plain[EMBEDDING], QuantizedEmbedding):
                 message = "the adapter unties the base's embedding, which is quantized"
                 raise refusal("adapter-invalid", message, "pass the BF16 model as --base")
             saved_whole = replacements.get(EMBEDDING) if _EMBEDDING_MODULE in adapter.updates else None

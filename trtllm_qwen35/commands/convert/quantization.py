@@ -145,7 +145,7 @@ def _one_format(selection: Selection, saved: Json) -> Json:
         section.setdefault("activation_scheme", "dynamic")
         if fp8_block.LABEL in selection.labels.values():
             section["weight_block_size"] = [fp8.BLOCK, fp8.BLOCK]
-        if selection.for_native_host:  # which translates these names only for a multimodal config
+        if selection.loader.is_strict:  # which translates these names only for a multimodal config
             pairs = (name.rpartition(".")[::2] for name in skipped)
             skipped += [f"{parent}.{_FUSED[leaf]}" for parent, leaf in list(pairs) if leaf in _FUSED]
     else:

@@ -2,23 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.layout import EMBEDDING
-from ...checkpoint.metadata import MIXED
 from ...checkpoint.names import Extra, patterns_of
 from ...checkpoint.parts import MtpHead
+from ...engines.base import Loader
+from ...engines.selection import select_engine
 from ...findings import Finding, first_few, note, refusal, size
-from ...formats import FLOATS, NVFP4, PLAIN, Linear, Quantizer, Stored, Table, fp8_block
-from ...hosts.gpus import FP8_SM
+from ...formats import FLOATS, PLAIN, Linear, QuantizedEmbedding, Quantizer, TensorInfo, fp8_block
 from ...hosts.options.values import Backend
-from ...planning.kv_cache import why_no_fp8
-from ...planning.native import best_labelling
-from ...planning.native_nvfp4 import missing_kernel
-from ...planning.plan import Plan, make_plan
+from ...planning.plan import Plan
+from ...planning.planner import plan_on
 from ...planning.target import Target
-from .input_scales import with_input_scales
 from .request import ConvertRequest
 
 DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -30,7 +27,7 @@ class Selection:
     plan: Plan
     mtp: MtpHead | None
     linears: tuple[Linear, ...]
-    plain: dict[str, Stored]
+    plain: dict[str, TensorInfo]
     labels: dict[str, str]
     """The `quant_algo` of each linear that stays quantized."""
     decoded: dict[str, str]
@@ -43,43 +40,13 @@ class Selection:
     quantizer: Quantizer
     mixed: bool
     kv_cache: str
-    for_native_host: bool
+    loader: Loader
     filled: tuple[str, ...]
     """The linears that get another's activation scale."""
 
 
-def _why_decoded(plan: Plan, beside: list[Linear]) -> dict[str, str]:
-    """`beside` has the linears of the vision tower and of the MTP head."""
-    checkpoint, target = plan.checkpoint, plan.target
-    reasons: dict[str, str] = {}
-    for unit in plan.units:
-        reason = unit.why_dequantized
-        if not reason and target.native and target.gpu:
-            if unit.runs_as is NVFP4:
-                gap = missing_kernel(plan, unit)
-                reason = gap.text if gap else ""
-            elif target.gpu.sm < FP8_SM:
-                reason = f"the host has no kernel for {unit.runs_as.name} on SM{target.gpu.sm}"
-        if reason:
-            reasons |= {part.name: reason for part in unit.parts if part.format is not PLAIN}
-    if target.native:
-        kept = {checkpoint.label_of(p) for p in checkpoint.all_linears() if p.name not in reasons}
-        in_the_head = checkpoint.mtp.linears if checkpoint.mtp else {}
-        for linear in beside:
-            fits = linear.name in in_the_head and checkpoint.label_of(linear) in kept
-            if linear.format is not PLAIN and not fits:
-                reasons[linear.name] = "the host loads these only unquantized"
-    return reasons
-
-
-def _loses_kv_cache(plan: Plan) -> bool:
-    """A native host can't be told to ignore a declared FP8 cache, and long prompts need chunks."""
-    chunked = replace(plan.target, options=replace(plan.target.options, chunked_prefill=True))
-    return plan.target.native and bool(why_no_fp8(chunked))
-
-
-def _quantizer(checkpoint: Checkpoint, kept: list[Linear], labels: set[str], native_host: bool) -> Quantizer:
-    if native_host:  # the two that every native release reads
+def _quantizer(checkpoint: Checkpoint, kept: list[Linear], labels: set[str], loader: Loader) -> Quantizer:
+    if loader.is_strict:  # Every native release reads these two.
         return Quantizer.QWEN_FP8 if labels == {fp8_block.LABEL} else Quantizer.MODELOPT
     # compressed-tensors and per-tensor `fp8` store 8-bit weights under ModelOpt's names.
     declared = checkpoint.metadata.quantizer
@@ -98,11 +65,10 @@ def _quantizer(checkpoint: Checkpoint, kept: list[Linear], labels: set[str], nat
 
 def select(checkpoint: Checkpoint, request: ConvertRequest) -> Selection:
     target = request.target
-    filled: tuple[str, ...] = ()
-    if target and target.native and not request.dtype:
-        checkpoint, filled = with_input_scales(checkpoint)
-    plan = make_plan(checkpoint, target or Target(Backend.TRANSFORMERS))
-    native_host = plan.target.native
+    engine = select_engine(planned := target or Target(Backend.TRANSFORMERS))
+    loader = engine.loader
+    checkpoint, filled = (checkpoint, ()) if request.dtype else loader.with_input_scales(checkpoint)
+    plan = plan_on(engine, checkpoint, planned)
     others = [] if request.text_only else [part for part in (checkpoint.vision, checkpoint.mtp) if part]
     beside = [linear for other in others for linear in other.linears.values()]
     linears = (*checkpoint.all_linears(), *beside)
@@ -110,14 +76,14 @@ def select(checkpoint: Checkpoint, request: ConvertRequest) -> Selection:
     if request.dtype:
         decoded = {linear.name: "as --to asks" for linear in quantized}
     else:
-        decoded = _why_decoded(plan, beside) if target else {}
+        decoded = loader.why_decoded(plan, beside) if target else {}
     kept = [linear for linear in quantized if linear.name not in decoded]
     labels = {linear.name: checkpoint.label_of(linear) for linear in kept}
 
     # The cache's format is part of the quantization metadata, and goes with the last quantized weight.
     keeps_metadata = bool(kept) or not (request.dtype or target)
     plain = checkpoint.tensors.plain | {name: t for other in others for name, t in other.plain.items()}
-    keeps_kv_cache = keeps_metadata and not _loses_kv_cache(plan)
+    keeps_kv_cache = keeps_metadata and not loader.drops_kv_cache(plan)
     if keeps_kv_cache:
         plain |= checkpoint.tensors.extras.get(Extra.KV_SCALES, {})
     else:
@@ -127,13 +93,10 @@ def select(checkpoint: Checkpoint, request: ConvertRequest) -> Selection:
         message = f"{first_few(unknown, 2)} is in no known format, and can't be decoded"
         raise refusal("format-unsupported", message, "add --text-only", checkpoint.folder)
 
-    mixed = checkpoint.metadata.algorithm == MIXED
-    if native_host:
-        mixed = best_labelling(checkpoint, plan.target.host.release).mixed
     multimodal = checkpoint.has_vision and isinstance(checkpoint.raw_config.get("vision_config"), dict)
     stored_dtype = DTYPE_NAMES[plain[EMBEDDING].dtype]
     # A native host runs in the config's dtype, and its kernels take no float32.
-    cast_to = request.dtype or ("bfloat16" if native_host and stored_dtype == "float32" else None)
+    cast_to = request.dtype or ("bfloat16" if loader.is_strict and stored_dtype == "float32" else None)
     return Selection(
         checkpoint=checkpoint,
         plan=plan,
@@ -145,10 +108,10 @@ def select(checkpoint: Checkpoint, request: ConvertRequest) -> Selection:
         dtype=cast_to or stored_dtype,
         casts=cast_to is not None,
         nested=multimodal and not request.text_only,
-        quantizer=_quantizer(checkpoint, kept, set(labels.values()), native_host),
-        mixed=mixed or len(set(labels.values())) > 1,
+        quantizer=_quantizer(checkpoint, kept, set(labels.values()), loader),
+        mixed=loader.labels_as_mixed(plan) or len(set(labels.values())) > 1,
         kv_cache=checkpoint.metadata.kv_cache if keeps_kv_cache else "",
-        for_native_host=native_host,
+        loader=loader,
         filled=filled,
     )
 
@@ -162,7 +125,7 @@ def changes(selection: Selection) -> Iterator[Finding]:
     for reason, names in by_reason.items():
         modules = first_few(patterns_of(names), 6)
         yield note("dequantized", f"dequantized to {selection.dtype}: {modules}; {reason}")
-    if isinstance(checkpoint.tensors.plain[EMBEDDING], Table):
+    if isinstance(checkpoint.tensors.plain[EMBEDDING], QuantizedEmbedding):
         yield note(
             "dequantized", f"dequantized to {selection.dtype}: the embedding; no engine runs it packed"
         )
@@ -171,7 +134,7 @@ def changes(selection: Selection) -> Iterator[Finding]:
             f"{first_few(selection.filled, 2)} had no activation scale, and got the largest of their layer"
         )
         yield note("scale-filled", message)
-    if selection.for_native_host and selection.casts and checkpoint.tensors.plain[EMBEDDING].dtype == "F32":
+    if selection.loader.is_strict and selection.casts and checkpoint.tensors.plain[EMBEDDING].dtype == "F32":
         yield note(
             "converted", f"float32 weights are rounded to {selection.dtype}, as the host's kernels need"
         )
@@ -183,7 +146,7 @@ def changes(selection: Selection) -> Iterator[Finding]:
             yield note("not-converted", f"left out: {first_few(list(left), 1)} ({total})")
     if checkpoint.metadata.kv_cache and not selection.kv_cache:
         message = f"the output no longer asks for an {checkpoint.metadata.kv_cache} KV cache"
-        if _loses_kv_cache(selection.plan):
+        if selection.loader.drops_kv_cache(selection.plan):
             yield note("kv-cache", f"{message}, which on this GPU rules out chunked prefill")
         else:
             yield note("kv-cache", message, "kv_cache_config: {dtype: fp8}")

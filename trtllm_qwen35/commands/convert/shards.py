@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...checkpoint.files import Json
 from ...findings import refusal
-from ...formats import ITEM_BYTES, Stored
+from ...formats import ITEM_BYTES, TensorInfo
 from .entries import Action, Entry
 
 SHARD_BYTES = 5 * 10**9
@@ -85,7 +85,7 @@ def _copy_some(source: int, target: int, offset: int, count: int) -> int:
     return _write(target, os.pread(source, min(count, 4 << 20), offset))
 
 
-def _copy(source: int, target: int, tensor: Stored, progress: Progress) -> None:
+def _copy(source: int, target: int, tensor: TensorInfo, progress: Progress) -> None:
     offset, end = tensor.offset, tensor.offset + tensor.nbytes
     while offset < end:
         copied = _copy_some(source, target, offset, min(end - offset, _STEP_BYTES))
@@ -110,7 +110,7 @@ def write_shard(shard: Shard, folder: Path, progress: Progress) -> None:
         computer = functools.cache(_computer)
         _write(target, shard.header)
         for entry in shard.entries:
-            if entry.action is Action.COPY and isinstance(entry.source, Stored):
+            if entry.action is Action.COPY and isinstance(entry.source, TensorInfo):
                 _copy(opened(entry.source.file), target, entry.source, progress)
             else:
                 for run in computer()(entry):

@@ -11,19 +11,26 @@ from pathlib import Path
 
 import torch
 
-from ...backends.transformers.chat import best_device, encode_prompt, greedy_reply
+from ... import load_model
+from ...checkpoint import cached_checkpoint
 from ...checkpoint.files import EXAMPLE_MODEL, Json, first_line
+from ...engines.embedded.runtime.placement import best_device
+from ...engines.embedded.runtime.server import require_packages
+from ...engines.llama_cpp import llama_server
+from ...engines.trtllm.installation import needs_our_model
+from ...engines.trtllm.launch import host_command
 from ...findings import Finding, Qwen35Error, Severity, error, logger, note, printable
-from ...hosts import installed, llama_server
+from ...hosts import installed
 from ...hosts.capabilities import probe_host
 from ...hosts.options.values import SPECULATION, Backend
-from ...hosts.source import has_autodeploy, host_folder, is_native
+from ...hosts.source import has_autodeploy, host_folder
 from ..check.check import check
 from ..check.environment import check_environment
 from ..convert import convert_checkpoint
 from ..convert.request import ConvertRequest
-from ..serve.engines import host_command, why_embedded_cannot_serve
 from ..smoke.client import Client
+from ..smoke.prompts import Prompter
+from ..smoke.reply import greedy_reply
 from ..smoke.smoke import smoke
 from .server_process import running
 
@@ -96,26 +103,25 @@ def _check_server(command: list[str], timeout: float) -> Outcome:
     return lines, findings
 
 
-def _small_options(backend: Backend) -> Json:
+def _small_options(splits_prompts: bool) -> Json:
     """Unbounded, the cache of so small a model would take most of the GPU."""
     cache = {"enable_block_reuse": False, "max_tokens": 4096, "free_gpu_memory_fraction": 0.02}
-    options = {"max_batch_size": 4, "max_seq_len": _CONTEXT, "kv_cache_config": cache}
-    if backend is Backend.AUTODEPLOY:  # not every release of it can split a prompt
-        return options | {"max_num_tokens": _CONTEXT}
-    return options | {"max_num_tokens": _CHUNK, "enable_chunked_prefill": True}
+    steps = {"max_num_tokens": _CHUNK, "enable_chunked_prefill": True} if splits_prompts else {}
+    return {
+        "max_batch_size": 4,
+        "max_seq_len": _CONTEXT,
+        "max_num_tokens": _CONTEXT,
+        "kv_cache_config": cache,
+    } | steps
 
 
-def _needs_convert(backend: Backend, options: Path) -> bool:
-    findings = check(EXAMPLE_MODEL, backend=backend.value, config=options).findings if is_native() else ()
-    return any(finding.code == "needs-convert" for finding in findings)
-
-
-def _check_host(backend: Backend, more_options: Json, timeout: float) -> Outcome:
+def _check_host(backend: Backend, settings: Json, timeout: float) -> Outcome:
     program, model = host_command(), EXAMPLE_MODEL
     with tempfile.TemporaryDirectory(prefix="trtllm-qwen35-") as folder:
         options = Path(folder, "opts.yaml")
-        options.write_text(json.dumps(_small_options(backend) | more_options))
-        if converted := _needs_convert(backend, options):
+        options.write_text(json.dumps(settings))
+        findings = list(check(EXAMPLE_MODEL, backend=backend.value, config=options).findings)
+        if converted := any(finding.code == "needs-convert" for finding in findings):
             model = Path(folder, "example")
             request = ConvertRequest(release=probe_host().release, gpu=installed.installed_gpu())
             convert_checkpoint(EXAMPLE_MODEL, model, request)
@@ -125,17 +131,19 @@ def _check_host(backend: Backend, more_options: Json, timeout: float) -> Outcome
 
 
 def _check_embedded(timeout: float) -> Outcome:
-    obstacle = why_embedded_cannot_serve()
-    if obstacle is None:
+    try:
+        require_packages()
+    except Qwen35Error as refused:
+        skipped = note(
+            "not-checked", f"no server was tested: {refused.findings[0].message}", refused.findings[0].fix
+        )
+    else:
         return _check_server([sys.executable, "-m", "trtllm_qwen35", "serve", str(EXAMPLE_MODEL)], timeout)
-    from ...backends.transformers.model import load_model
-    from ...backends.transformers.tokenizer import open_tokenizer
-
-    model, tokenizer = load_model(EXAMPLE_MODEL, device=best_device()), open_tokenizer(EXAMPLE_MODEL)
-    lines, findings = _check_answers(
-        lambda prompt: greedy_reply(model, tokenizer, encode_prompt(tokenizer, prompt), MAX_TOKENS).text
+    model, prompter = (
+        load_model(EXAMPLE_MODEL, device=best_device()),
+        Prompter(cached_checkpoint(EXAMPLE_MODEL)),
     )
-    skipped = note("not-checked", f"no server was tested: {obstacle.message}", obstacle.fix)
+    lines, findings = _check_answers(lambda prompt: greedy_reply(model, prompter, prompt, MAX_TOKENS)[0])
     return [*lines, "in this process, with no server and no smoke test"], [*findings, skipped]
 
 
@@ -163,13 +171,16 @@ def _runs() -> Iterator[tuple[str, Callable[[float], Outcome]]]:
     if host_folder() is None:
         yield "embedded engine", _check_embedded
         return
-    yield "pytorch backend", functools.partial(_check_host, Backend.PYTORCH, {})
+    yield "pytorch backend", functools.partial(_check_host, Backend.PYTORCH, _small_options(True))
     host = probe_host()
-    if host.mtp or not host.native:
+    if host.mtp or needs_our_model(host):
         speculation = {SPECULATION: {"decoding_type": "MTP", host.mtp_length_key: _DRAFT_TOKENS}}
-        yield "pytorch with MTP", functools.partial(_check_host, Backend.PYTORCH, speculation)
-    if has_autodeploy():
-        yield "_autodeploy backend", functools.partial(_check_host, Backend.AUTODEPLOY, {})
+        yield (
+            "pytorch with MTP",
+            functools.partial(_check_host, Backend.PYTORCH, _small_options(True) | speculation),
+        )
+    if has_autodeploy():  # Not every release of it can split a prompt.
+        yield "_autodeploy backend", functools.partial(_check_host, Backend.AUTODEPLOY, _small_options(False))
 
 
 def selftest(timeout: float) -> SelftestReport:

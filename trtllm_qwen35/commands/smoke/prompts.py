@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from ...backends.transformers.chat import stop_tokens
-from ...backends.transformers.tokenizer import open_tokenizer
 from ...checkpoint import Checkpoint
 from ...checkpoint.files import Json
+from ...engines.embedded.runtime.tokenizer import open_tokenizer
 from ...findings import refusal
 from . import texts
 
@@ -30,8 +29,8 @@ class Prompter:
         self._tokenizer, self._checkpoint = open_tokenizer(checkpoint.folder), checkpoint
         self.has_template = bool(self._tokenizer.chat_template)
         self.vocab_size = checkpoint.config.vocab_size
-        stops = stop_tokens(checkpoint.stop_token_ids, self._tokenizer)
-        self.stops = [token for token in stops if token < self.vocab_size]
+        stops = dict.fromkeys((*checkpoint.stop_token_ids, self._tokenizer.eos_token_id))
+        self.stops = [token for token in stops if token is not None and token < self.vocab_size]
 
     def encode(self, text: str) -> tuple[int, ...]:
         ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

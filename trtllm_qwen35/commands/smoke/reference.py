@@ -14,7 +14,7 @@ from ...checkpoint.config import LINEAR_ATTENTION
 from ...checkpoint.layout import EMBEDDING, LM_HEAD, MLP_PARTS
 from ...formats import Linear
 from ...formats.plain import as_linear
-from ...weights.codecs import decode, encoded, row_runs
+from ...weights.codecs import decode, encoded, read_plain, row_chunks
 from ...weights.reader import Reader
 from . import mixers
 from .packing import Packing
@@ -54,7 +54,7 @@ class Reference:
             yield Block(layer, "mlp")
 
     def embed(self, packing: Packing) -> torch.Tensor:
-        return self._reader.read(self._tensors.plain[EMBEDDING])[packing.tokens].float()
+        return read_plain(self._tensors.plain[EMBEDDING], self._reader)[packing.tokens].float()
 
     def output(self, block: Block, hidden: torch.Tensor, packing: Packing) -> torch.Tensor:
         """What the block adds to `hidden`."""
@@ -106,7 +106,7 @@ class Reference:
         result, tensors = torch.empty(len(x), linear.rows), encoded(linear, self._reader)
         if len(x) >= _ONEDNN_ROWS and torch.backends.mkldnn.is_available():
             x = x.contiguous().to_mkldnn()  # torch's default, MKL, runs at half speed on some AMD processors
-        for rows in row_runs(linear, _TILE_ELEMENTS):
+        for rows in row_chunks(linear, _TILE_ELEMENTS):
             weight_rows = self._as_stored(linear, decode(linear, tensors, torch.float32, rows))
             result[:, rows] = F.linear(x, weight_rows).to_dense()
         return result

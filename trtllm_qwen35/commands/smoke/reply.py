@@ -1,40 +1,53 @@
 """Plain `smoke`: does a checkpoint load and talk?"""
 
-from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import torch
 
-from ...backends.transformers.chat import Reply, best_device, encode_prompt, greedy_reply
-from ...backends.transformers.model import load_model
-from ...backends.transformers.tokenizer import open_tokenizer
-from ...findings import Finding, Qwen35Error, error, note, warning
+from ... import load_model
+from ...api.generator import Generation, Prompt
+from ...checkpoint import Checkpoint
+from ...engines.embedded.runtime.generation import generate
+from ...engines.embedded.runtime.placement import best_device
+from ...findings import Qwen35Error, error, note, refusal, warning
+from ...sampling.settings import Sampling
+from ...sampling.vocabulary import VocabularySource
+from .prompts import Prompter
 from .report import SmokeReport
 
 
-def _judge(reply: Reply, max_tokens: int) -> Iterator[Finding]:
-    if not reply.finite:
-        fix = "export the checkpoint again: a weight or a scale is damaged, or overflows its dtype"
-        yield error("logits-not-finite", "the model computed NaN or infinite logits", fix)
-    elif not reply.text.strip():
-        fix = "compare the chat template, the tokenizer and eos_token_id with the original model's"
-        yield error("reply-empty", "the reply has no text", fix)
-    elif not reply.stopped:
-        yield note("reply-cut", f"the reply had not ended after {max_tokens} tokens", "raise --max_tokens")
+def greedy_reply(model: Any, prompter: Prompter, question: str, max_tokens: int) -> tuple[str, bool]:
+    """Returns the reply's text, and whether it ended with a stop token."""
+    if not (prompt_ids := prompter.turn(question).ids):
+        raise refusal("option-invalid", "the prompt has no tokens", "pass some text as the prompt")
+    sampling = Sampling(temperature=0, stop_tokens=tuple(prompter.stops))
+    vocabulary = VocabularySource(model.name_or_path, prompter.vocab_size, prompter.stops)
+    generation = Generation(Prompt(list(prompt_ids)), sampling, max_tokens)
+    tokens = [token.id for token in generate(model, generation, vocabulary)]
+    stopped = tokens[-1] in prompter.stops
+    return prompter.decode(*tokens[: len(tokens) - stopped], special=False), stopped
 
 
-def prove_reply(folder: Path, prompt: str, max_tokens: int, dtype: torch.dtype | str) -> SmokeReport:
-    tokenizer, findings = open_tokenizer(folder), []
-    prompt_ids = encode_prompt(tokenizer, prompt)
-    if not tokenizer.chat_template:
+def prove_reply(
+    checkpoint: Checkpoint, prompt: str, max_tokens: int, dtype: torch.dtype | str
+) -> SmokeReport:
+    folder, prompter, findings = checkpoint.folder, Prompter(checkpoint), []
+    if not prompter.has_template:
         message = "there is no chat template, so the prompt was continued as plain text"
         fix = "for a chat model, copy chat_template.jinja from the original"
         findings.append(warning("template-missing", message, fix, folder))
     try:
-        reply = greedy_reply(load_model(folder, dtype, best_device()), tokenizer, prompt_ids, max_tokens)
+        text, stopped = greedy_reply(load_model(folder, dtype, best_device()), prompter, prompt, max_tokens)
     except Qwen35Error as refused:
         return SmokeReport("", (*findings, *refused.findings))
     except torch.OutOfMemoryError:
         fix = "set CUDA_VISIBLE_DEVICES= to run on the CPU"
         return SmokeReport("", (error("out-of-memory", "the dequantized model does not fit the GPU", fix),))
-    return SmokeReport(reply.text, (*findings, *_judge(reply, max_tokens)))
+    if not text.strip():
+        fix = "compare the chat template, the tokenizer and eos_token_id with the original model's"
+        findings.append(error("reply-empty", "the reply has no text", fix))
+    elif not stopped:
+        findings.append(
+            note("reply-cut", f"the reply had not ended after {max_tokens} tokens", "raise --max_tokens")
+        )
+    return SmokeReport(text, tuple(findings))

@@ -9,9 +9,10 @@ from ...checkpoint.files import Json
 from ...findings import Finding, Qwen35Error, note, refusal, warning
 from ...planning.target import Switches
 from .agreement import Scorer
-from .client import Answer, Client, Rejected
+from .client import Client, Rejected
 from .parsers import check_parsers
 from .prompts import Prompt, Prompter
+from .replies import Answer
 from .report import SmokeReport
 from .samples import TOP_LOGPROBS, Sample, sample_of
 from .speed import measure_speed

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from ...backends.transformers import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
 from ...checkpoint import Checkpoint, open_checkpoint
+from ...engines.embedded import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
 from ...findings import Qwen35Error, refusal, stop_on_errors
 from ...planning.target import Switches
 from . import DEFAULT_LONG_PROMPT, DEFAULT_TIMEOUT, DEFAULT_WAIT, LONGEST_TIMEOUT
@@ -68,7 +68,7 @@ def smoke(
         _require(against != "", "against is empty", "pass the base model's folder or Hub id")
         _require(text is None or against is not None, "text is scored only against a base", "pass against")
         if url is None and against is None:
-            return prove_reply(open_checkpoint(path).folder, prompt, max_tokens, dtype)
+            return prove_reply(open_checkpoint(path), prompt, max_tokens, dtype)
         checkpoint = _open_for_scoring(path)
         with torch.inference_mode():
             if against is not None:

@@ -1,23 +1,20 @@
 """The one reader of `Options`: from a file and flags, or from a running host's arguments."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from ...changes import (
-    set_option,
-)
+from ...changes import set_option
 from ...findings import Finding, error, warning
 from ..capabilities import HostCapabilities
 from .arguments import Arguments
 from .file import OptionsFile
-from .values import DTYPE_BYTES, KV, PLAIN_DRAFTING, SPECULATION, UNSET_BATCH_SIZE, Backend, Key, Options
+from .values import DTYPE_BYTES, KV, PLAIN_DRAFTING, SPECULATION, UNSET_BATCH_SIZE, Key, Options
 
-AUTODEPLOY_STATE_DTYPE = "float32"
-"""Of the recurrent state, where the user chose none and our own gated-delta op runs."""
 _BUILD_SIZES = (("max_batch_size",), ("max_num_tokens",), ("max_beam_width",), ("max_seq_len",))
+KV_DTYPES = ("auto", "fp8", "nvfp4")
 _CACHE_TRANSFERS = ("cache_transceiver_config", "kv_connector_config")
 
 
@@ -36,18 +33,19 @@ def _whole_number(least: int) -> _Type:
     return _Type(Annotated[int, Field(ge=least, lt=1 << 31)], f"a whole number, {least} or more", 1)
 
 
-_COUNT, _COUNT_OR_0, _COUNT_OR_UNSET = _whole_number(1), _whole_number(0), _whole_number(-1)
+_COUNT, COUNT_OR_0, _COUNT_OR_UNSET = _whole_number(1), _whole_number(0), _whole_number(-1)
 _FRACTION = _Type(Annotated[float, Field(ge=0, le=1)], "a number from 0 to 1", 0.9)
 _BOOLEAN = _Type(bool, "true or false", "false")
 
 
-class _Reader:
+class OptionReader:
     """Each method gives None for a value that is unset, or wrong and reported."""
 
     def __init__(
-        self, source: OptionsFile | Arguments, flags: dict[Key, Any], host: HostCapabilities
+        self, source: OptionsFile | Arguments, host: HostCapabilities, flags: dict[Key, Any] | None = None
     ) -> None:
-        self.source, self.flags, self.host = source, flags, host
+        """`flags` has the command line's values, under the keys that the file would use."""
+        self.source, self.flags, self.host = source, flags or {}, host
         self.findings: list[Finding] = []
 
     def get(self, *key: str) -> Any:
@@ -102,9 +100,8 @@ class _Reader:
         return self.typed(_Type(Literal[choices], f"one of {', '.join(choices)}", example), *key)
 
 
-def _parallelism(read: _Reader, backend: Backend) -> dict[str, Any]:
-    world_size = read.typed(_COUNT_OR_0, "world_size") if backend is Backend.AUTODEPLOY else None
-    tp_size = max(read.typed(_COUNT, "tensor_parallel_size") or 1, world_size or 1)
+def _parallelism(read: OptionReader, world_size: int) -> dict[str, Any]:
+    tp_size = max(read.typed(_COUNT, "tensor_parallel_size") or 1, world_size)
     # The host derives either size of the experts' division from the other, and takes -1 for unset.
     ep_size = max(read.typed(_COUNT_OR_UNSET, "moe_expert_parallel_size") or 0, 0)
     expert_tp_size = max(read.typed(_COUNT_OR_UNSET, "moe_tensor_parallel_size") or 0, 0) or tp_size
@@ -124,7 +121,7 @@ def _parallelism(read: _Reader, backend: Backend) -> dict[str, Any]:
         )
     return {
         "tp_size": tp_size,
-        "world_size": world_size or 1,
+        "world_size": world_size,
         "pp_size": read.typed(_COUNT, "pipeline_parallel_size"),
         "cp_size": read.typed(_COUNT, "context_parallel_size"),
         "ep_size": ep_size or max(tp_size // expert_tp_size, 1),
@@ -132,37 +129,33 @@ def _parallelism(read: _Reader, backend: Backend) -> dict[str, Any]:
     }
 
 
-def _snapshot_interval(read: _Reader) -> int | None:
+def _snapshot_interval(read: OptionReader) -> int | None:
     policy = (KV, "mamba_state_config")
-    interval = read.typed(_COUNT_OR_0, *policy, "periodic_snapshot_interval")
+    interval = read.typed(COUNT_OR_0, *policy, "periodic_snapshot_interval")
     interval = interval or read.typed(_COUNT, KV, "mamba_state_cache_interval")
     offsets = any(read.get(*policy, f"additional_snapshot_offsets_from_{end}") for end in ("start", "end"))
     return interval or (0 if offsets else None)
 
 
-def _caches(read: _Reader, host: HostCapabilities, backend: Backend) -> dict[str, Any]:
-    state_types = ("auto", *DTYPE_BYTES, "int8") if host.snapshot_policy else ("auto", *DTYPE_BYTES)
+def _caches(read: OptionReader) -> dict[str, Any]:
+    state_types = ("auto", *DTYPE_BYTES, "int8") if read.host.snapshot_policy else ("auto", *DTYPE_BYTES)
     read.typed(_Type(_COUNT.annotation, _COUNT.expected, 32), KV, "tokens_per_block")
-    kv_types = ("auto", "fp8", "nvfp4")
-    kv_dtype = read.choice(kv_types, KV, "dtype")
-    if backend is Backend.AUTODEPLOY and kv_dtype in (None, "auto"):
-        kv_dtype = read.choice(kv_types, "kv_cache_dtype")
     return {
         "state_dtype": read.choice(state_types, KV, "mamba_ssm_cache_dtype"),
-        "kv_dtype": kv_dtype,
+        "kv_dtype": read.choice(KV_DTYPES, KV, "dtype"),
         "block_reuse": read.typed(_BOOLEAN, KV, "enable_block_reuse"),
         "memory_fraction": read.typed(_FRACTION, KV, "free_gpu_memory_fraction"),
         "snapshot_interval": _snapshot_interval(read),
     }
 
 
-def _classic_draft_tokens(read: _Reader, kind: str) -> int | None:
+def _classic_draft_tokens(read: OptionReader, kind: str) -> int | None:
     """Where a count is missing, the host fails an assertion that has no message."""
     if kind == "NGram":
         read.required(_COUNT, 3, SPECULATION, "max_matching_ngram_size")
     if kind in ("NGram", "Eagle", "Eagle3"):
         return read.required(_COUNT, 3, SPECULATION, "max_draft_len")
-    asked = read.typed(_COUNT_OR_0, SPECULATION, "max_draft_len")
+    asked = read.typed(COUNT_OR_0, SPECULATION, "max_draft_len")
     if kind != "MTP":
         return asked
     tokens = read.typed(_COUNT, SPECULATION, "num_nextn_predict_layers") or 1
@@ -173,14 +166,14 @@ def _classic_draft_tokens(read: _Reader, kind: str) -> int | None:
     return tokens
 
 
-def _speculation(read: _Reader, host: HostCapabilities) -> dict[str, Any]:
+def _speculation(read: OptionReader) -> dict[str, Any]:
     if read.get(SPECULATION) is None:
         return {}
     kind = str(read.get(SPECULATION, "decoding_type") or SPECULATION)
-    if host.release and not host.native:
+    if read.host.release and not read.host.one_draft_length:
         tokens = _classic_draft_tokens(read, kind)
     else:
-        tokens = read.typed(_COUNT_OR_0, SPECULATION, "max_draft_len")
+        tokens = read.typed(COUNT_OR_0, SPECULATION, "max_draft_len")
         tokens = tokens or read.typed(_COUNT, SPECULATION, "num_nextn_predict_layers")
     layers = read.get(SPECULATION, "eagle3_layers_to_capture")
     listed = isinstance(layers, list | set | tuple) and all(type(layer) is int for layer in layers)
@@ -196,43 +189,27 @@ def _speculation(read: _Reader, host: HostCapabilities) -> dict[str, Any]:
     }
 
 
-def _dtype(read: _Reader) -> str | None:
+def _dtype(read: OptionReader) -> str | None:
     if overridden := read.get("model_kwargs", "dtype") or read.get("model_kwargs", "torch_dtype"):
         return str(overridden).removeprefix("torch.")
     return read.choice(("auto", *DTYPE_BYTES), "dtype")
 
 
-def as_autodeploy_takes(options: Options, host: HostCapabilities) -> Options:
-    state_dtype = options.state_dtype
-    if host.autodeploy_delta_rule:
-        state_dtype = "float32" if host.autodeploy_float32_state else "auto"
-    elif state_dtype == "auto":
-        state_dtype = AUTODEPLOY_STATE_DTYPE
-    chunked_prefill = options.chunked_prefill and host.autodeploy_chunked_prefill
-    return replace(options, state_dtype=state_dtype, chunked_prefill=chunked_prefill)
-
-
-def resolve_options(
-    source: OptionsFile | Arguments,
-    host: HostCapabilities,
-    backend: Backend,
-    flags: dict[Key, Any] | None = None,
-) -> tuple[Options, list[Finding]]:
-    """`flags` has the command line's values, under the keys that the file would use."""
-    read = _Reader(source, flags or {}, host)
+def read_common_options(
+    read: OptionReader, *, world_size: int = 1, keeps_default_batch: bool = False
+) -> Options:
     batch = read.typed(_COUNT, "max_batch_size")
-    keeps_its_default = host.native and backend is Backend.PYTORCH
     moe_backend = str(read.get("moe_config", "backend") or "AUTO").upper()
     attn_backend = read.get("attn_backend")
     values = {
-        **_parallelism(read, backend),
-        **_caches(read, host, backend),
-        **_speculation(read, host),
+        **_parallelism(read, world_size),
+        **_caches(read),
+        **_speculation(read),
         "moe_backend": None if moe_backend == "AUTO" else moe_backend,
         "marlin_linears": read.get("nvfp4_gemm_config", "allowed_backends") == ["marlin"],
         "attn_backend": str(attn_backend).upper() if attn_backend else None,
         "dtype": _dtype(read),
-        "max_batch_size": None if batch == UNSET_BATCH_SIZE and not keeps_its_default else batch,
+        "max_batch_size": None if batch == UNSET_BATCH_SIZE and not keeps_default_batch else batch,
         "max_num_tokens": read.typed(_COUNT, "max_num_tokens"),
         "max_seq_len": read.typed(_COUNT, "max_seq_len"),
         "chunked_prefill": read.typed(_BOOLEAN, "enable_chunked_prefill"),
@@ -243,7 +220,4 @@ def resolve_options(
         "graph_padding": read.typed(_BOOLEAN, "cuda_graph_config", "enable_padding"),
         "native_vision": not read.typed(_BOOLEAN, "disable_mm_encoder"),
     }
-    options = Options(**{name: value for name, value in values.items() if value is not None})
-    if backend is Backend.AUTODEPLOY:
-        options = as_autodeploy_takes(options, host)
-    return options, read.findings
+    return Options(**{name: value for name, value in values.items() if value is not None})

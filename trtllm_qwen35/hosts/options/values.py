@@ -8,6 +8,7 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 UNSET_BATCH_SIZE = 2048
 KV = "kv_cache_config"
 SPECULATION = "speculative_config"
+SAVE_STATE = "SaveState"
 PLAIN_DRAFTING = {
     "use_mtp_vanilla": False,
     "mtp_eagle_one_model": True,
@@ -35,10 +36,6 @@ class Backend(Enum):
     AUTODEPLOY = "_autodeploy"
     TRANSFORMERS = "transformers"
     LLAMA_CPP = "llama.cpp"
-
-    @property
-    def is_the_hosts(self) -> bool:
-        return self in (Backend.PYTORCH, Backend.AUTODEPLOY)
 
 
 @dataclass(frozen=True)

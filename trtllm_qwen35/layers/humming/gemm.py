@@ -1,4 +1,4 @@
-"""One product on one GPU. This is the only module that imports Humming, and only once it is needed."""
+"""One GEMM on one GPU. This is the only module that imports Humming, and only once it is needed."""
 
 import functools
 import json
@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...formats import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, INT4, INT8, NVFP4
+from ...planning.humming import TILE_COLUMNS, TILE_ROWS, GemmSpec
 from ...planning.kernel import round_up
-from ...planning.kernels.humming import TILE_COLUMNS, TILE_ROWS, Product
 from ...weights.packed import PackedWeight
 
 Tensors = dict[str, Tensor]
@@ -26,12 +26,12 @@ _CODE_TYPES = {
 _ROW_MULTIPLE = 8  # outputs are written 16 bytes at a time
 
 
-def tensor_names(product: Product) -> list[str]:
+def tensor_names(gemm_spec: GemmSpec) -> list[str]:
     """The arguments of Humming's kernel that a layer owns."""
     names = ["weight", "weight_scale", "locks"]
-    if product.format is not FP8_TENSOR:
+    if gemm_spec.format is not FP8_TENSOR:
         names.append("weight_scale_2")
-    if product.zero_points:
+    if gemm_spec.zero_points:
         names.append("zero_point")
     return names
 
@@ -49,7 +49,7 @@ def _zero_point_words(zeros: Tensor, bits: int) -> Tensor:
     return by_group.contiguous().flatten().view(torch.int32).view(len(by_group), -1).T
 
 
-def _source_tensors(product: Product, weight: PackedWeight, dtype: torch.dtype) -> Tensors:
+def _source_tensors(gemm_spec: GemmSpec, weight: PackedWeight, dtype: torch.dtype) -> Tensors:
     """As Humming's own schema names and shapes them."""
     codes, scales, zeros = (tensor if tensor is None else _pad_rows(tensor) for tensor in weight.rows)
     assert codes is not None
@@ -58,55 +58,55 @@ def _source_tensors(product: Product, weight: PackedWeight, dtype: torch.dtype) 
     tensors, overall = {"weight": codes.view(torch.int32)}, torch.tensor([weight.scale], dtype=torch.float32)
     if scales is None:
         return tensors | {"weight_scale": overall}
-    if product.format is not NVFP4:
+    if gemm_spec.format is not NVFP4:
         # The kernel takes these in the model's dtype. Dividing by a power of two is exact, and keeps
         # small scales from float16's subnormal range.
         power = 2.0 ** int(torch.frexp(scales.abs().max()).exponent)
         scales, overall = (scales / power).to(dtype), overall * power
     if zeros is not None:
-        tensors["zero_point"] = _zero_point_words(zeros, product.format.bits)
+        tensors["zero_point"] = _zero_point_words(zeros, gemm_spec.format.bits)
     return tensors | {"weight_scale": scales, "weight_scale_2": overall}
 
 
 class Gemm:
-    def __init__(self, product: Product, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, gemm_spec: GemmSpec, dtype: torch.dtype, device: torch.device) -> None:
         from humming.schema import HummingWeightSchema
         from humming.transform import prepare_layer_config
 
-        self.product, self.dtype, self.device = product, dtype, device
-        one_scale = product.format is FP8_TENSOR
+        self.gemm_spec, self.dtype, self.device = gemm_spec, dtype, device
+        one_scale = gemm_spec.format is FP8_TENSOR
         schema = HummingWeightSchema(
-            b_dtype=_CODE_TYPES[product.format],
-            bs_dtype="float8e4m3" if product.format is NVFP4 else None,
-            weight_scale_group_size=product.group,
+            b_dtype=_CODE_TYPES[gemm_spec.format],
+            bs_dtype="float8e4m3" if gemm_spec.format is NVFP4 else None,
+            weight_scale_group_size=gemm_spec.group,
             weight_scale_type="tensor" if one_scale else None,
             weight_scale_2_type=None if one_scale else "tensor",
-            has_zero_point=product.zero_points,
+            has_zero_point=gemm_spec.zero_points,
         )
         self.config = prepare_layer_config(
-            shape_n=round_up(product.rows, _ROW_MULTIPLE),
-            shape_k=product.columns,
+            shape_n=round_up(gemm_spec.rows, _ROW_MULTIPLE),
+            shape_k=gemm_spec.columns,
             weight_schema=schema,
-            num_experts=product.experts or None,
+            num_experts=gemm_spec.experts or None,
             pad_n_to_multiple=TILE_ROWS,
             pad_k_to_multiple=TILE_COLUMNS,
             torch_dtype=dtype,
             device=device,
         )
-        self.gemm_type = "grouped_contiguous" if product.experts else "dense"
+        self.gemm_type = "grouped_contiguous" if gemm_spec.experts else "dense"
         self.layer_config = self.config.to_str()
         self.compute_config = json.dumps({"gemm_type": self.gemm_type})
 
     def prepare(self, weights: Sequence[PackedWeight]) -> Tensors:
-        """In the kernel's own layout, on the device: a dense product's one weight, or a run of experts."""
+        """In the kernel's own layout, on the device: a dense GEMM's one weight, or a run of experts."""
         from humming.transform import check_and_pad_tensors, transform_humming_tensors
 
-        sources = [_source_tensors(self.product, weight, self.dtype) for weight in weights]
+        sources = [_source_tensors(self.gemm_spec, weight, self.dtype) for weight in weights]
         tensors, config = sources[0], self.config
-        if self.product.experts:
+        if self.gemm_spec.experts:
             tensors = {name: torch.stack([source[name] for source in sources]) for name in tensors}
             tensors = {name: t.flatten() if t.dim() == 2 else t for name, t in tensors.items()}
-            config = gemm_for(replace(self.product, experts=len(weights)), self.dtype, self.device).config
+            config = gemm_for(replace(self.gemm_spec, experts=len(weights)), self.dtype, self.device).config
         # Padded on the CPU, so that the device holds one copy. That copy is ours to overwrite.
         padded = check_and_pad_tensors(config, tensors)
         copies = {name: t.new_empty(t.shape, device=self.device).copy_(t) for name, t in padded.items()}
@@ -126,12 +126,12 @@ class Gemm:
         return [after + 1 for after, _, _ in ranges]
 
     def __call__(
-        self, inputs: Tensor, tensors: Tensors, offsets: Tensor | None = None, as_for: int = 0
+        self, inputs: Tensor, tensors: Tensors, offsets: Tensor | None = None, tuning_m: int = 0
     ) -> Tensor:
         """The first call compiles the kernels of every batch range, or finds them in Humming's cache.
 
         `offsets` has the row at which each expert's inputs start, and then where the last one's end.
-        `as_for` picks the kernel of that many rows, in place of the inputs' own number.
+        `tuning_m` picks the kernel of that many rows, in place of the inputs' own number.
         """
         from humming.ops import humming_gemm
 
@@ -140,12 +140,12 @@ class Gemm:
             compute_config=self.compute_config,
             inputs=inputs.contiguous(),
             expert_layout=offsets,
-            valid_shape_m=as_for,
+            valid_shape_m=tuning_m,
             **tensors,
         )
-        return outputs[:, : self.product.rows].contiguous()
+        return outputs[:, : self.gemm_spec.rows].contiguous()
 
 
 @functools.cache
-def gemm_for(product: Product, dtype: torch.dtype, device: torch.device) -> Gemm:
-    return Gemm(product, dtype, device)
+def gemm_for(gemm_spec: GemmSpec, dtype: torch.dtype, device: torch.device) -> Gemm:
+    return Gemm(gemm_spec, dtype, device)

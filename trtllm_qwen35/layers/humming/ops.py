@@ -1,4 +1,4 @@
-"""Humming's products as torch ops, which AutoDeploy can export before the weights exist.
+"""Humming's GEMMs as torch ops, which AutoDeploy can export before the weights exist.
 
 Both are safe in a CUDA graph: they never wait for the device, and no shape depends on data.
 """
@@ -10,34 +10,34 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...planning.kernels.humming import Product
+from ...planning.humming import GemmSpec
 from .gemm import gemm_for, tensor_names
 
-_PRODUCTS: dict[str, Product] = {}
+_GEMM_SPECS: dict[str, GemmSpec] = {}
 
 
-def key_of(product: Product) -> str:
-    """An op's arguments can't be objects, so a product is passed by this key."""
-    _PRODUCTS[repr(product)] = product
-    return repr(product)
+def key_of(gemm_spec: GemmSpec) -> str:
+    """An op's arguments can't be objects, so a GEMM is passed by this key."""
+    _GEMM_SPECS[repr(gemm_spec)] = gemm_spec
+    return repr(gemm_spec)
 
 
 def _bound(key: str, tensors: list[Tensor], inputs: Tensor) -> Callable[..., Tensor]:
-    product = _PRODUCTS[key]
-    gemm = gemm_for(product, inputs.dtype, inputs.device)
-    named = dict(zip(tensor_names(product), tensors, strict=True))
+    gemm_spec = _GEMM_SPECS[key]
+    gemm = gemm_for(gemm_spec, inputs.dtype, inputs.device)
+    named = dict(zip(tensor_names(gemm_spec), tensors, strict=True))
     return lambda rows, **options: gemm(rows, named, **options)
 
 
 @torch.library.custom_op("trtllm_qwen35::humming_linear", mutates_args=())
-def linear(x: Tensor, product: str, tensors: list[Tensor], as_for: int = 0) -> Tensor:
-    outputs = _bound(product, tensors, x)(x.reshape(-1, x.shape[-1]), as_for=as_for)
+def linear(x: Tensor, gemm_spec: str, tensors: list[Tensor], tuning_m: int = 0) -> Tensor:
+    outputs = _bound(gemm_spec, tensors, x)(x.reshape(-1, x.shape[-1]), tuning_m=tuning_m)
     return outputs.view(*x.shape[:-1], -1)
 
 
 @linear.register_fake
-def _linear_shape(x: Tensor, product: str, *_: Any, **__: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], _PRODUCTS[product].rows)
+def _linear_shape(x: Tensor, gemm_spec: str, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], _GEMM_SPECS[gemm_spec].rows)
 
 
 @torch.library.custom_op("trtllm_qwen35::humming_experts", mutates_args=())
@@ -50,17 +50,17 @@ def experts(
     down: str,
     down_tensors: list[Tensor],
     first: int | None,
-    as_for: int = 0,
+    tuning_m: int = 0,
 ) -> Tensor:
     """`first` is the rank's first expert, or None if it has them all. Other ranks' experts add nothing."""
-    count, top_k, hidden = _PRODUCTS[gate_up].experts, top_k_index.shape[-1], x.shape[-1]
+    count, top_k, hidden = _GEMM_SPECS[gate_up].experts, top_k_index.shape[-1], x.shape[-1]
     chosen = top_k_index.flatten()
     if first is not None:  # other ranks' rows are sorted to the end, where no kernel writes
         elsewhere = (chosen < first) | (chosen >= first + count)
         chosen = (chosen - first).masked_fill(elsewhere, count)
     in_order, order = chosen.sort()
     offsets = torch.searchsorted(in_order, torch.arange(count + 1, dtype=chosen.dtype, device=x.device))
-    options = {"offsets": offsets, "as_for": as_for}
+    options = {"offsets": offsets, "tuning_m": tuning_m}
 
     inputs = x.reshape(-1, hidden).index_select(0, order // top_k)
     gate, up = _bound(gate_up, gate_up_tensors, x)(inputs, **options).chunk(2, dim=1)

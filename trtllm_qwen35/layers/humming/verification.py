@@ -14,11 +14,12 @@ from ...checkpoint.files import first_line
 from ...checkpoint.names import patterns_of
 from ...checks import check_plan
 from ...findings import Finding, Qwen35Error, Severity, first_few, log, stop_on_errors, warning
-from ...planning.kernel import Provider
-from ...planning.kernels.humming import SWITCH_OFF, Product, products
-from ...planning.plan import Plan, make_plan, with_scales
-from ...planning.units import Kind, Unit
-from ...weights.packed import ExpertShare, decoded_expert, decoded_linear
+from ...planning.choice import Provider
+from ...planning.humming import SWITCH_OFF, GemmSpec, gemm_specs
+from ...planning.modules import ModuleSpec, ParallelStyle
+from ...planning.plan import Plan
+from ...planning.planner import plan_on, with_scales
+from ...weights.packed import ExpertShard, decoded_expert, decoded_linear
 from ...weights.reader import Reader
 from .gemm import gemm_for
 from .modules import HummingExperts, HummingLinear
@@ -58,28 +59,28 @@ def _random(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
-def _linear_trial(plan: Plan, unit: Unit, reader: Reader, device: torch.device) -> _Trial:
-    unit = with_scales(unit, reader.scalar)  # its own scales, without what the plan moved in from others
-    layer = HummingLinear(unit)
-    layer.load(layer, plan, unit, reader, device)
-    x = _random(_TOKENS, layer.product.columns).to(device, getattr(torch, plan.dtype))
-    runs = decoded_linear(plan, unit, reader, 0, torch.bfloat16).split(_REFERENCE_ROWS)
+def _linear_trial(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.device) -> _Trial:
+    spec = with_scales(spec, reader.scalar)  # its own scales, without what the plan moved in from others
+    layer = HummingLinear(spec)
+    layer.load(layer, plan, spec, reader, device)
+    x = _random(_TOKENS, layer.gemm_spec.columns).to(device, getattr(torch, plan.dtype))
+    runs = decoded_linear(plan, spec, reader, 0, torch.bfloat16).split(_REFERENCE_ROWS)
     expected = torch.cat([x.float() @ run.to(device).float().T for run in runs], dim=1)
     return _Trial(lambda batch: layer(x[:batch], batch), expected)
 
 
-def _experts_trial(plan: Plan, unit: Unit, reader: Reader, device: torch.device) -> _Trial:
+def _experts_trial(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.device) -> _Trial:
     """Each token goes to one of a few experts, the rank's first and last among them."""
-    share = ExpertShare(tp_size=plan.target.options.expert_tp_size)
-    layer = HummingExperts(unit, share)
-    layer.load(layer, plan, unit, reader, device, share)
-    x = _random(_TOKENS, unit.shapes[0][1]).to(device, getattr(torch, plan.dtype))
-    sample = torch.linspace(0, unit.copies - 1, _SAMPLED_EXPERTS, device="cpu").long().tolist()
+    shard = ExpertShard(tp_size=plan.target.options.expert_tp_size)
+    layer = HummingExperts(spec, shard)
+    layer.load(layer, plan, spec, reader, device, shard)
+    x = _random(_TOKENS, spec.shapes[0][1]).to(device, getattr(torch, plan.dtype))
+    sample = torch.linspace(0, spec.copies - 1, _SAMPLED_EXPERTS, device="cpu").long().tolist()
     chosen = torch.tensor(sample, device=device).repeat(_TOKENS)[:_TOKENS, None]
     expected = torch.empty_like(x, dtype=torch.float32)
     for position, expert in enumerate(sample):
         tokens = slice(position, None, len(sample))
-        gate_up, down = (weight.to(device) for weight in decoded_expert(unit, share, expert, reader))
+        gate_up, down = (weight.to(device) for weight in decoded_expert(spec, shard, expert, reader))
         gate, up = (x[tokens].float() @ gate_up.T).chunk(2, dim=1)
         expected[tokens] = (functional.silu(gate) * up) @ down.T
     weights = torch.ones(_TOKENS, 1, device=device)
@@ -87,49 +88,53 @@ def _experts_trial(plan: Plan, unit: Unit, reader: Reader, device: torch.device)
 
 
 @torch.no_grad()
-def fault_of(plan: Plan, unit: Unit, device: torch.device) -> str:
-    """What is wrong with the unit's kernels on this device; empty if nothing is."""
-    make_trial = _experts_trial if unit.kind is Kind.EXPERTS else _linear_trial
+def fault_of(plan: Plan, spec: ModuleSpec, device: torch.device) -> str:
+    """What is wrong with the module's kernels on this device; empty if nothing is."""
+    make_trial = _experts_trial if spec.style is ParallelStyle.EXPERTS else _linear_trial
     try:
-        gemms = [gemm_for(product, getattr(torch, plan.dtype), device) for product in products(unit)]
-        trial = make_trial(plan, unit, Reader(), device)
+        gemms = [gemm_for(gemm_spec, getattr(torch, plan.dtype), device) for gemm_spec in gemm_specs(spec)]
+        trial = make_trial(plan, spec, Reader(), device)
         for batch in sorted({_TOKENS, *(batch for gemm in gemms for batch in gemm.batch_ranges())}):
             if fault := disagreement(trial.run(batch), trial.expected):
                 return f"{fault} at a batch of {batch}"
     except (Qwen35Error, torch.OutOfMemoryError):  # the checkpoint's or the GPU's, and no fallback helps
         raise
-    except Exception as cause:  # from an import, a compiler or a launch, which share no base
+    except Exception as cause:  # from an import, a compiler or a launch, which shard no base
         return f"can't be compiled or run: {type(cause).__name__}: {first_line(cause)}"
     return ""
 
 
-def _rejections(plan: Plan, device_of: Callable[[str], torch.device]) -> Iterator[tuple[list[Unit], Finding]]:
-    alike: dict[tuple[tuple[Product, ...], torch.device], list[Unit]] = defaultdict(list)
-    for unit in plan.units_of(Provider.HUMMING):
-        alike[products(unit), device_of(unit.name)].append(unit)
+def _rejections(
+    plan: Plan, device_of: Callable[[str], torch.device]
+) -> Iterator[tuple[list[ModuleSpec], Finding]]:
+    alike: dict[tuple[tuple[GemmSpec, ...], torch.device], list[ModuleSpec]] = defaultdict(list)
+    for spec in plan.modules_of(Provider.HUMMING):
+        alike[gemm_specs(spec), device_of(spec.name)].append(spec)
     progress = tqdm(alike.items(), desc="Compiling and checking Humming's kernels", unit="shape")
-    for (shapes, device), units in progress:
-        if fault := fault_of(plan, units[0], device):
-            modules = first_few(patterns_of(unit.name for unit in units))
+    for (shapes, device), specs in progress:
+        if fault := fault_of(plan, specs[0], device):
+            modules = first_few(patterns_of(spec.name for spec in specs))
             message = f"Humming's kernel for {shapes[0]} {fault}, so it is not used for {modules}"
             fix = (
                 "check that humming-kernels is installed, and finds NVRTC or nvcc of torch's CUDA version; "
                 f"{SWITCH_OFF} skips it"
             )
-            yield units, warning("kernel-rejected", message, fix)
+            yield specs, warning("kernel-rejected", message, fix)
 
 
 def verified(plan: Plan, device_of: Callable[[str], torch.device]) -> Plan:
     """The plan without the kernels that fail. Raises `Qwen35Error` if what replaces them can't fit.
 
-    `device_of` gives a unit's device by its name. This comes before any CUDA graph is captured.
+    `device_of` gives a module's device by its name. This comes before any CUDA graph is captured.
     """
-    rejections = list(_rejections(plan, device_of)) if plan.units_of(Provider.HUMMING) else []
+    rejections = list(_rejections(plan, device_of)) if plan.modules_of(Provider.HUMMING) else []
     torch.cuda.empty_cache()  # or the trials' blocks would be split among the weights
     if not rejections:
         return plan
-    names = {unit.name for units, _ in rejections for unit in units}
-    fallback = make_plan(plan.checkpoint, replace(plan.target, rejected=plan.target.rejected | names))
+    names = {spec.name for specs, _ in rejections for spec in specs}
+    fallback = plan_on(
+        plan.engine, plan.checkpoint, replace(plan.target, rejected=plan.target.rejected | names)
+    )
     causes, known = [finding for _, finding in rejections], check_plan(plan)
     consequences = [finding for finding in check_plan(fallback) if finding not in known]
     try:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from ... import formats
-from ...formats import Format, Linear
-from ..reader import Reader
+from ...formats import Format, Linear, QuantizedEmbedding, TensorInfo
+from ..reader import DTYPES, Reader
 from .codec import GPU_CHUNK_ELEMENTS, Codec, Encoded, PackedRows, chunks
 from .fp8 import Fp8BlockCodec, Fp8ChannelCodec, Fp8TensorCodec
 from .int4 import Int4Codec
@@ -25,8 +25,8 @@ CODECS: dict[Format, Codec] = {
 }
 
 
-def row_runs(linear: Linear, elements: int = GPU_CHUNK_ELEMENTS) -> Iterator[slice]:
-    """Runs of rows that `decode` takes, of about this many weights each."""
+def row_chunks(linear: Linear, elements: int = GPU_CHUNK_ELEMENTS) -> Iterator[slice]:
+    """Yields the chunks of rows that `decode` takes, each with about this many weights."""
     return chunks(linear.rows, linear.columns, 128, elements)
 
 
@@ -57,3 +57,10 @@ def dequantize(linear: Linear, reader: Reader, dtype: torch.dtype) -> torch.Tens
 def packed_rows(linear: Linear, reader: Reader) -> PackedRows:
     codec = CODECS[linear.format]
     return codec.packed_rows(linear, codec.read(linear, reader))
+
+
+def read_plain(tensor: TensorInfo, reader: Reader) -> torch.Tensor:
+    """Reads one of a checkpoint's plain tensors. A quantized embedding is decoded."""
+    if isinstance(tensor, QuantizedEmbedding):
+        return dequantize(tensor.linear, reader, DTYPES[tensor.dtype])
+    return reader.read(tensor)

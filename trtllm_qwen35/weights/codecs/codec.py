@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...checkpoint.shards import invalid_scales
-from ...formats import Linear, Stored
+from ...formats import Linear, TensorInfo
 from ..reader import Reader
 
 Encoded = dict[str, torch.Tensor]
@@ -50,14 +50,14 @@ class Float32Codec(Codec):
     """For formats that decode through float32, which is done a few rows at a time."""
 
     @abstractmethod
-    def decode_run(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor: ...
+    def decode_chunk(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor: ...
 
     def decode(self, linear: Linear, tensors: Encoded, dtype: torch.dtype, rows: slice) -> torch.Tensor:
         device = tensors["weight"].device
         result = torch.empty(rows.stop - rows.start, linear.columns, dtype=dtype, device=device)
         elements = CPU_CHUNK_ELEMENTS if device.type == "cpu" else GPU_CHUNK_ELEMENTS
         for run in chunks(len(result), linear.columns, 128, elements):
-            result[run] = self.decode_run(
+            result[run] = self.decode_chunk(
                 linear, tensors, slice(rows.start + run.start, rows.start + run.stop)
             )
         return result
@@ -68,6 +68,6 @@ def chunks(rows: int, columns: int, multiple: int, elements: int) -> Iterator[sl
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def require_valid_scale(stored: Stored, valid: torch.Tensor) -> None:
+def require_valid_scale(stored: TensorInfo, valid: torch.Tensor) -> None:
     if not valid.all():
         raise invalid_scales(stored)

@@ -20,7 +20,7 @@ class Fp8TensorCodec(Float32Codec):
     def read(self, linear: Linear, reader: Reader) -> Encoded:
         return {"weight": reader.read(linear.weight)}
 
-    def decode_run(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor:
+    def decode_chunk(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor:
         return tensors["weight"][rows].float().mul_(tensors["overall"])
 
     def packed_rows(self, linear: Linear, tensors: Encoded) -> PackedRows:
@@ -31,7 +31,7 @@ class Fp8ChannelCodec(Float32Codec):
     def read(self, linear: Linear, reader: Reader) -> Encoded:
         return {"weight": reader.read(linear.weight), "scale": _read_scale(linear, reader).flatten()}
 
-    def decode_run(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor:
+    def decode_chunk(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor:
         return tensors["weight"][rows].float().mul_(tensors["scale"][rows, None])
 
     def packed_rows(self, linear: Linear, tensors: Encoded) -> PackedRows:
@@ -43,7 +43,7 @@ class Fp8BlockCodec(Float32Codec):
         scale = _read_scale(linear, reader).reshape(blocks(linear.rows), blocks(linear.columns))
         return {"weight": reader.read(linear.weight), "scale": scale}
 
-    def decode_run(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor:
+    def decode_chunk(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor:
         values = tensors["weight"][rows].float()
         scale = tensors["scale"][rows.start // BLOCK : blocks(rows.stop)].repeat_interleave(BLOCK, 1)
         return values.mul_(scale.repeat_interleave(BLOCK, 0)[: len(values), : linear.columns])

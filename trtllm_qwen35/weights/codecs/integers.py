@@ -6,7 +6,7 @@ import torch
 
 from ...checkpoint.shards import LARGEST_SCALE
 from ...findings import refusal
-from ...formats import Linear, Quantizer, Stored
+from ...formats import Linear, Quantizer, TensorInfo
 from ..reader import Reader
 from .codec import CPU_CHUNK_ELEMENTS, Encoded, Float32Codec, PackedRows, chunks, require_valid_scale
 
@@ -16,7 +16,7 @@ def for_each_row(linear: Linear, values: torch.Tensor) -> torch.Tensor:
     return (values if values.dim() == 2 else values.reshape(-1, 1)).expand(linear.rows, -1).contiguous()
 
 
-def _shuffled_groups(linear: Linear, stored: Stored, reader: Reader) -> torch.Tensor | None:
+def _shuffled_groups(linear: Linear, stored: TensorInfo, reader: Reader) -> torch.Tensor | None:
     groups = reader.read(stored)
     if groups.min() < 0 or groups.max() >= linear.columns // linear.group_size:
         message = f"{stored.name} names groups that have no scale"
@@ -53,7 +53,7 @@ class IntegerCodec(Float32Codec):
             tensors["groups"] = groups
         return tensors
 
-    def decode_run(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor:
+    def decode_chunk(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor:
         codes, scale = self.values(linear, tensors["weight"], rows), tensors["scale"][rows]
         zeros = tensors["zeros"][rows].float() if "zeros" in tensors else torch.zeros_like(scale)
         if (groups := tensors.get("groups")) is not None:

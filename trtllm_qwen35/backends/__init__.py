@@ -1,1 +1,0 @@
-"""The engines that carry out a plan. Only these packages import them."""

@@ -1,0 +1,152 @@
+"""The output, which appears whole or not at all."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ..findings import Qwen35Error, refusal, size
+from .files import first_line
+
+PARTIAL = ".trtllm-qwen35-partial"
+LAST_FILE = "config.json"
+"""Nothing takes a folder for a checkpoint without it."""
+_MOVING = ".moving"
+_ELSEWHERE = "name a new or empty folder outside the checkpoint"
+
+
+def _unwritable(out: Path, cause: OSError) -> Qwen35Error:
+    fix = "free some space or choose another folder, and convert again"
+    return refusal("output-unwritable", f"nothing was written: {first_line(cause)}", fix, out)
+
+
+def _staging(out: Path) -> Path:
+    """A folder that exists may be a mount point, so it is filled and not replaced."""
+    return out / PARTIAL if out.exists() else out.with_name(f".{out.name}{PARTIAL}")
+
+
+def _fingerprint(path: Path) -> list[int]:
+    stat = path.lstat()
+    return [stat.st_size, stat.st_mtime_ns]
+
+
+def _moved_already(staging: Path, folder: Path) -> list[str]:
+    """What a run moved into `folder` before it was killed, and nobody has changed since."""
+    try:
+        listed = json.loads((staging / _MOVING).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return []
+    return [name for name in os.listdir(folder) if listed.get(name) == _fingerprint(folder / name)]
+
+
+def _move(staging: Path, folder: Path, last: str) -> None:
+    """Several files can't be renamed at once, so a list of them lets the next run take up a killed one."""
+    names = sorted(os.listdir(staging), key=last.__eq__)
+    (staging / _MOVING).write_text(json.dumps({name: _fingerprint(staging / name) for name in names}))
+    for name in names:
+        (staging / name).rename(folder / name)
+    shutil.rmtree(staging)
+
+
+def _remove(path: Path) -> None:
+    (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+
+
+def _outside(source: Path, out: Path) -> Path:
+    if (expanded := os.path.expanduser(out)).startswith("~"):
+        raise refusal("output-invalid", f"{out.parts[0]} is no user's home folder", _ELSEWHERE, out)
+    out, source = Path(os.path.realpath(expanded)), source.resolve()
+    if out.is_relative_to(source) or source.is_relative_to(_staging(out)):
+        message = "OUT is inside the checkpoint, which is never changed"
+        raise refusal("output-invalid", message, _ELSEWHERE, out)
+    return out
+
+
+def check_destination(source: Path, out: Path) -> Path:
+    """`out` with its links resolved."""
+    try:
+        out = _outside(source, out)
+        if os.path.lexists(out) and (
+            not out.is_dir() or set(os.listdir(out)) - {PARTIAL, *_moved_already(out / PARTIAL, out)}
+        ):
+            raise refusal("output-invalid", "OUT exists and is no empty folder", _ELSEWHERE, out)
+    except OSError as cause:
+        raise _unwritable(out, cause) from cause
+    return out
+
+
+@contextlib.contextmanager
+def _claimed(staging: Path, out: Path, needed_bytes: int) -> Iterator[None]:
+    """The lock dies with its process, which tells a killed run's folder from a running one's."""
+    staging.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(staging, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise refusal("output-invalid", "another convert is writing to OUT", _ELSEWHERE, out) from None
+        except OSError:  # some network file systems have no locks
+            if os.listdir(staging):
+                message = f"another convert was or is writing to {staging}"
+                raise refusal("output-invalid", message, "remove it, if none is running", out) from None
+        try:
+            for name in _moved_already(staging, staging.parent):
+                _remove(staging.parent / name)
+            for stale in staging.iterdir():
+                _remove(stale)
+            if (free := shutil.disk_usage(staging).free) < needed_bytes:
+                message = f"the output needs {size(needed_bytes)}, and {size(free)} are free"
+                raise refusal("disk-full", message, "free some space, or choose another disk", out)
+            yield
+        except BaseException:
+            for name in _moved_already(staging, staging.parent):
+                _remove(staging.parent / name)
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def staged(out: Path, needed_bytes: int) -> Iterator[Path]:
+    """A hidden folder to fill, with `LAST_FILE` last. Its files become `out` if all goes well."""
+    staging = _staging(out)
+    try:
+        with _claimed(staging, out, needed_bytes):
+            yield staging
+            if staging.parent != out:
+                staging.rename(out)  # fails if another has filled `out` meanwhile
+                return
+            if os.listdir(out) != [PARTIAL]:
+                raise refusal("output-invalid", "something else wrote to OUT meanwhile", _ELSEWHERE, out)
+            _move(staging, out, LAST_FILE)
+    except OSError as cause:
+        raise _unwritable(out, cause) from cause
+
+
+def _refuse_taken(files: Iterable[Path]) -> None:
+    for file in filter(os.path.lexists, files):
+        raise refusal("output-invalid", f"{file.name} exists", "remove it, or choose another name", file)
+
+
+@contextlib.contextmanager
+def staged_files(source: Path, out: Path, beside: Sequence[str], needed_bytes: int) -> Iterator[Path]:
+    """A hidden folder in which to write the file `out`, and those that go `beside` it."""
+    try:
+        out = _outside(source, out)
+        staging, files = out.with_name(f".{out.name}{PARTIAL}"), [out, *map(out.with_name, beside)]
+        with _claimed(staging, out, needed_bytes):
+            _refuse_taken(files)
+            yield staging
+            _refuse_taken(files)
+            _move(staging, out.parent, out.name)
+    except OSError as cause:
+        raise _unwritable(out, cause) from cause
+
+
+def projector_name(gguf: Path) -> str:
+    """Of the vision tower's file, which lies beside the model's."""
+    return f"mmproj-{gguf.name}"

@@ -1,1 +1,0 @@
-"""`serve`: the check before a start, and the choice of engine."""

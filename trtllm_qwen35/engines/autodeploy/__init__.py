@@ -1,0 +1,1 @@
+"""Our model on AutoDeploy."""

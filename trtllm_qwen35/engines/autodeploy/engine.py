@@ -1,0 +1,51 @@
+"""What planning knows of AutoDeploy: with our model, or with a later host's own MoE model."""
+
+import functools
+from dataclasses import replace
+
+from ...checkpoint import Checkpoint
+from ...hosts.options.reader import COUNT_OR_0, KV_DTYPES, OptionReader, read_common_options
+from ...hosts.options.values import Options
+from ...planning.footprint import basic_memory
+from ...planning.memory import Memory
+from ...planning.plan import Check, Plan
+from ...planning.target import Target
+from ..trtllm.checks import hardware
+from ..trtllm.engine import HOST_CHECKS, OUR_MODEL_CHECKS, TrtllmEngine
+from . import checks as own_checks
+
+
+class AutoDeployEngine(TrtllmEngine):
+    checks: tuple[Check, ...] = (*OUR_MODEL_CHECKS, Check(own_checks.options))
+
+    def read_options(self, read: OptionReader) -> Options:
+        options = read_common_options(read, world_size=read.typed(COUNT_OR_0, "world_size") or 1)
+        if options.kv_dtype == "auto":
+            return replace(options, kv_dtype=read.choice(KV_DTYPES, "kv_cache_dtype") or "auto")
+        return options
+
+    def resolve(self, target: Target) -> Target:
+        """The host's gated-delta op, where it has one, chooses the type of the recurrent state."""
+        host, options = target.host, target.options
+        state_dtype = "float32" if options.state_dtype == "auto" else options.state_dtype
+        if host.autodeploy_delta_rule:
+            state_dtype = "float32" if host.autodeploy_float32_state else "auto"
+        chunked_prefill = options.chunked_prefill and host.autodeploy_chunked_prefill
+        return target.with_options(state_dtype=state_dtype, chunked_prefill=chunked_prefill)
+
+    def why_no_images(self, checkpoint: Checkpoint, target: Target) -> str | None:
+        if checkpoint.has_vision:
+            return "AutoDeploy serves text only; use --backend pytorch with TRTLLM_QWEN35_VISION=1"
+        return super().why_no_images(checkpoint, target)
+
+    def memory(self, plan: Plan) -> Memory:
+        return basic_memory(plan)
+
+
+class NativeAutoDeployEngine(AutoDeployEngine):
+    whose_model = "its own"
+    checks = (
+        *HOST_CHECKS,
+        Check(functools.partial(hardware.formats, ours=False), at_load=False),
+        Check(own_checks.native_model, at_load=False),
+    )

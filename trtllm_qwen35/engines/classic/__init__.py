@@ -1,0 +1,1 @@
+"""Our model on the PyTorch backend of a classic host."""

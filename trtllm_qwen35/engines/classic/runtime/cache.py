@@ -1,0 +1,75 @@
+"""Builds the host's hybrid cache for our model: with state for every stage, and a KV layer for a draft."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ....hosts.patching import Wrapper, wrapping
+from ....hosts.source import host_source
+from ...trtllm.drafting import draft_kv_heads
+from .layers import GatedDeltaNet
+from .model import Qwen35ForCausalLM
+from .state import RecurrentState
+
+
+def _without_snapshots(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    kwargs.pop("speculative_num_draft_tokens", None)
+    original(*args, **kwargs)
+
+
+def _with_draft_heads(
+    draft_heads: list[int], original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> None:
+    """Host fault: it gives a draft's layers the target's KV heads, which an EAGLE3 draft need not have."""
+    heads = kwargs["num_kv_heads"]
+    if any(count != heads for count in draft_heads):
+        kwargs["num_kv_heads"] = [heads] * len(kwargs["layer_mask"]) + draft_heads
+    original(*args, **kwargs)
+
+
+def _for_drafts(draft_heads: list[int]) -> contextlib.AbstractContextManager[None]:
+    wrappers: dict[str, Wrapper] = {
+        "MambaCacheManager.__init__": _without_snapshots,
+        "KVCacheManager.__init__": functools.partial(_with_draft_heads, draft_heads),
+        # Host fault: it gives MTP a KV layer for each draft token, and uses one.
+        "get_num_spec_layers": lambda _original, _config: len(draft_heads),
+    }
+    return wrapping(wrappers)
+
+
+@contextlib.contextmanager
+def _state_for_every_stage(creator: Any, stages: int) -> Iterator[None]:
+    """Host fault: its scheduler admits a batch for each stage, but the cache has state for one batch."""
+    batch_size = creator._max_batch_size
+    if "max_batch_size * mapping.pp_size" not in host_source("_torch/pyexecutor/mamba_cache_manager.py"):
+        creator._max_batch_size *= stages
+    try:
+        yield
+    finally:
+        creator._max_batch_size = batch_size
+
+
+def create_cache(
+    original: Callable[..., Any], creator: Any, model_engine: Any, *args: Any, **kwargs: Any
+) -> Any:
+    model = model_engine.model
+    if not isinstance(model, Qwen35ForCausalLM):
+        return original(creator, model_engine, *args, **kwargs)
+    draft_heads = draft_kv_heads(model.plan)
+    with (
+        _state_for_every_stage(creator, model.plan.target.options.pp_size),
+        _for_drafts(draft_heads) if model.speculation else contextlib.nullcontext(),
+    ):
+        cache = original(creator, model_engine, *args, **kwargs)
+    layers = [module for module in model.modules() if isinstance(module, GatedDeltaNet)]
+    state = RecurrentState(cache, model.plan.state, layers)
+    if model.speculation:
+        config = model_engine.spec_config
+        state.allow_drafts(model_engine.batch_size, config.max_draft_len + 1)
+        model.speculation.start(state)
+        if draft_heads:  # Host fault, in 1.2.0rc1: it reserves no room for what MTP's later passes write.
+            cache.num_extra_kv_tokens = config.max_draft_len - 1
+        if hasattr(config, "allow_advanced_sampling"):  # Our sampler replaces the host's.
+            config.allow_advanced_sampling = False
+    return cache

@@ -1,0 +1,70 @@
+"""In the process that makes the `LLM`: refuse what can't work, and fill in safe defaults."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from tensorrt_llm._torch.models.checkpoints.hf.checkpoint_loader import HfCheckpointLoader
+from tensorrt_llm.quantization.mode import QuantAlgo
+
+from ....checkpoint import cached_checkpoint
+from ....checkpoint.config import qwen3_5_folder
+from ....hosts.options.arguments import Arguments
+from ....hosts.options.values import KV, Backend
+from ....layers.tower import tower_class
+from ....planning.plan import Plan
+from ...trtllm.defaults import Default
+from ...trtllm.runtime.front_end import (
+    admit,
+    changed_arguments,
+    options_for_workers,
+    plan_here,
+    replaced_features,
+)
+from ...trtllm.runtime.llm_api import OurModel, require_tokenizer
+from .config import ConfigLoader
+from .speculation.front_end import configure as configure_speculation
+from .speculation.front_end import download_draft
+
+
+def read_quantization(original: Callable[..., Any], loader: Any) -> Any:
+    """The host's reader rejects several of ModelOpt's labels, and its result only informs."""
+    if loader.llm_args.backend != "pytorch" or not qwen3_5_folder(loader._model_dir):
+        return original(loader)
+    return False
+
+
+def _configure(args: Any, plan: Plan, defaults: list[Default]) -> None:
+    changes = [*((default.key, default.value) for default in defaults), *replaced_features(args)]
+    changes.append(((KV, "dtype"), "fp8" if plan.fp8_kv_cache else "auto"))
+    for name, value in changed_arguments(args, changes).items():
+        setattr(args, name, value)
+    args.quant_config.kv_cache_quant_algo = QuantAlgo.FP8 if plan.fp8_kv_cache else None
+    if getattr(args, "build_config", None) is not None:  # 1.2.0rc1 prefers this copy
+        args.build_config = copy.deepcopy(args.build_config)
+        args.build_config.max_batch_size = args.max_batch_size
+    if args.checkpoint_loader is None and args.checkpoint_format == "HF":
+        args.checkpoint_loader = HfCheckpointLoader(
+            config_loader=ConfigLoader(plan.dtype, options_for_workers(plan))
+        )
+
+
+def check_and_configure(original: Callable[..., Any], llm: Any) -> None:
+    """Runs once the checkpoint is on this machine, and before any worker reads a weight."""
+    args = llm.args
+    if qwen3_5_folder(args.model):
+        download_draft(args)
+    original(llm)
+    folder = qwen3_5_folder(llm._hf_model_dir) if args.backend == "pytorch" else None
+    if folder is None:
+        return
+    download_draft(args)  # for a model that has only now been downloaded
+    checkpoint = cached_checkpoint(folder, getattr(args, "model_kwargs", None))
+    plan, findings = plan_here(checkpoint, Backend.PYTORCH, Arguments(args))
+    defaults = admit(plan, findings)
+    if plan.loads_vision:
+        tower_class()
+    require_tokenizer(args, plan)
+    llm._qwen35 = OurModel.of(plan, args)
+    _configure(args, plan, defaults)
+    configure_speculation(args, plan)

@@ -1,0 +1,116 @@
+"""The host's Qwen3-Next blocks, where Qwen3.5 differs from them or meets one of their faults."""
+
+from typing import Any
+
+import torch
+from tensorrt_llm._torch.models.modeling_qwen3_next import (
+    Qwen3NextAttention,
+    Qwen3NextGatedDeltaNet,
+    Qwen3NextLinearDecoderLayer,
+)
+from tensorrt_llm._torch.modules.decoder_layer import DecoderLayer
+from tensorrt_llm._torch.modules.gated_mlp import GatedMLP
+
+from .speculation.metadata import WithDrafts
+from .state import RecurrentState
+
+
+class DenseMlp(GatedMLP):
+    """The host's MLP, built and called as the decoder layers build and call their MoE block."""
+
+    def __init__(self, model_config: Any, aux_stream: Any, layer_idx: int | None = None) -> None:
+        config = model_config.pretrained_config
+        super().__init__(
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
+            bias=False,
+            dtype=config.dtype,
+            config=model_config,
+            layer_idx=layer_idx,
+        )
+
+    def forward(
+        self, hidden_states: torch.Tensor, attn_metadata: Any, all_reduce_params: Any = None, **_: Any
+    ) -> torch.Tensor:
+        return super().forward(hidden_states, final_all_reduce_params=all_reduce_params)
+
+
+class LinearAttentionLayer(Qwen3NextLinearDecoderLayer):
+    # Host fault, in 1.2.0rc1: without this, every pipeline stage runs every linear-attention layer.
+    skip_forward = DecoderLayer.skip_forward
+
+
+class Attention(Qwen3NextAttention):
+    def create_weights(self) -> None:
+        super().create_weights()
+        # Host fault: for a quantized o_proj and an FP8 KV cache it has the attention kernel scale
+        # and quantize its output, which then can't be multiplied by the output gate. These flags
+        # withhold the scales. The output's type follows the model's quant config, which for this
+        # reason too names no algorithm.
+        self.has_quant_scale = False
+        self.support_nvfp4_output = False
+
+    def forward(self, *args: Any, attn_metadata: Any, **kwargs: Any) -> torch.Tensor:
+        if isinstance(attn_metadata, WithDrafts):
+            attn_metadata = attn_metadata.for_attention
+        return super().forward(*args, attn_metadata=attn_metadata, **kwargs)
+
+
+def _prompts_only(step: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of the host's `forward_extend`, for the same step without its decodes."""
+    prompts, tokens = step["num_prefill"], step["num_prefill_tokens"]
+    lengths = dict.fromkeys(("mixed_qkv", "a", "b", "z"), tokens)
+    lengths |= {"cache_indices": prompts, "query_start_loc": prompts + 1, "query_start_loc_long": prompts + 1}
+    cut = {name: step[name][:length] for name, length in lengths.items() if name in step}
+    return step | cut | {"batch_size": prompts, "num_decode": 0, "num_decode_tokens": 0}
+
+
+class GatedDeltaNet(Qwen3NextGatedDeltaNet):
+    state: RecurrentState
+    """This is set along with the cache."""
+    _earlier_chunks: torch.Tensor | None = None
+    _has_drafts = False
+
+    def forward(
+        self, hidden_states: torch.Tensor, attn_metadata: Any, mamba_metadata: Any, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        prompts = attn_metadata.num_contexts
+        self._has_drafts = isinstance(attn_metadata, WithDrafts)
+        # Host fault: it zeroes the state of every prompt, also on a later chunk of one.
+        # `forward_extend`, which it calls next, puts back what is kept here.
+        self._earlier_chunks = self.state.begin_prefill(self, mamba_metadata, prompts) if prompts else None
+        return super().forward(hidden_states, attn_metadata, mamba_metadata, *args, **kwargs)
+
+    def forward_extend(
+        self, conv_states: torch.Tensor, ssm_states: torch.Tensor, **kwargs: Any
+    ) -> torch.Tensor:
+        if self._earlier_chunks is not None:
+            ssm_states[kwargs["state_indices_p"]] = self._earlier_chunks
+            self._earlier_chunks = None
+        if not self._has_drafts:
+            return super().forward_extend(conv_states, ssm_states, **kwargs)
+        prompts = super().forward_extend(conv_states, ssm_states, **_prompts_only(kwargs))
+        return torch.cat((prompts, self._verify(kwargs)), dim=1)
+
+    def forward_decode(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._verify(kwargs) if self._has_drafts else super().forward_decode(*args, **kwargs)
+
+    def _verify(self, step: dict[str, Any]) -> torch.Tensor:
+        mixed_qkv, a, b = (step[name][step["num_prefill_tokens"] :] for name in ("mixed_qkv", "a", "b"))
+        return self.state.verify(self, mixed_qkv, a, b, step["state_indices_d"])
+
+    def fix_query_key_value_ordering(
+        self, mixed_qkvz: torch.Tensor, mixed_ba: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        """Splits the projections where the host's fused kernel can't, as for 3 value heads a key head.
+
+        Host faults: later releases `view` strided slices, which raises, and with one key head a
+        rank 1.2.0rc1 hands its gating kernel a strided `a`, which that reads as contiguous.
+        """
+        by_key_head = (self.num_k_heads // self.attn_tp_size, -1)
+        values = self.value_dim // self.num_k_heads
+        sizes = (self.head_k_dim, self.head_k_dim, values, values)
+        query, key, value, z = mixed_qkvz.unflatten(1, by_key_head).split(sizes, dim=2)
+        b, a = (half.contiguous().flatten(1) for half in mixed_ba.unflatten(1, by_key_head).chunk(2, dim=2))
+        by_value_head = (len(mixed_qkvz), -1, self.head_v_dim)
+        return query, key, value.reshape(by_value_head), z.contiguous().view(by_value_head), b, a

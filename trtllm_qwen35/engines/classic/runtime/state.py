@@ -1,0 +1,71 @@
+"""The recurrent state of the linear-attention layers. Nothing else of ours touches the host's Mamba cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensorrt_llm._torch.modules.mamba import PAD_SLOT_ID
+from torch import Tensor
+
+from ....hosts.patching import Wrapper, wrap_instance
+from ....planning.state import StateSpec
+from .speculation.replay import Replay
+
+
+class RecurrentState:
+    """The host builds its cache twice, and each one gets its own."""
+
+    replay: Replay
+
+    def __init__(self, cache: Any, spec: StateSpec, layers: Sequence[Any]) -> None:
+        self._cache, self.spec, self._layers = cache, spec, list(layers)
+        for layer in layers:
+            layer.state = self
+        wrap_instance(
+            cache, "MambaCacheManager.reorder_state_indices_when_padding_requests", self._skip_padding
+        )
+
+    def _skip_padding(self, _original: Any, request_size: int, padding_size: int) -> None:
+        """Host fault: short of free slots, rows that pad a CUDA graph take those of requests outside the
+        batch.
+
+        One of them may be between two chunks of its prompt. Both decode kernels skip a row with
+        `PAD_SLOT_ID`.
+        """
+        self._cache.get_state_indices()[request_size : request_size + padding_size].fill_(PAD_SLOT_ID)
+
+    def slots(self, mamba_metadata: Any) -> Tensor:
+        """Returns the slot of each request in the batch. The host's C++ cache keeps them in the metadata."""
+        uses_cpp = getattr(self._cache, "_use_cpp", False)
+        return mamba_metadata.state_indices if uses_cpp else self._cache.get_state_indices()
+
+    def of_layer(self, layer: Any) -> tuple[Tensor, Tensor]:
+        """Returns `conv_states` and `ssm_states`, with a row for each slot."""
+        return self._cache.get_conv_states(layer.layer_idx), self._cache.get_ssm_states(layer.layer_idx)
+
+    def begin_prefill(self, layer: Any, mamba_metadata: Any, prompts: int) -> Tensor | None:
+        """Returns the state that each prompt's chunk starts from, or None if all of them start from zero."""
+        if mamba_metadata.use_initial_states:
+            states = self.of_layer(layer)[1][self.slots(mamba_metadata)[:prompts]]
+            return torch.where(mamba_metadata.has_initial_states[:prompts, None, None, None], states, 0)
+        # Host fault, after 1.2.0rc1: these flags outlive the chunked step that set them, and a
+        # new prompt's convolution would then start from another request's history.
+        mamba_metadata.has_initial_states[:prompts].zero_()
+        return None
+
+    def allow_drafts(self, sequences: int, tokens: int) -> None:
+        """`tokens` is what a request has in a step: its last token, and then its draft."""
+        self.replay = Replay(self.spec, sequences, tokens, self.of_layer(self._layers[0])[0])
+        # The host would commit from a copy of the state for each draft token.
+        wrap_instance(self._cache, "MambaHybridCacheManager.update_mamba_states", lambda *_, **__: None)
+
+    def verify(self, layer: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, slots: Tensor) -> Tensor:
+        return self.replay.verify(
+            self._layers.index(layer), layer, *self.of_layer(layer), mixed_qkv, a, b, slots
+        )
+
+    def commit(self, accepted: Tensor) -> None:
+        self.replay.commit(accepted, [self.of_layer(layer) for layer in self._layers])
+
+    def after_each_step(self, wrapper: Wrapper) -> None:
+        wrap_instance(self._cache, "MambaHybridCacheManager.update_resources", wrapper)

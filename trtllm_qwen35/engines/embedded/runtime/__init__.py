@@ -1,0 +1,1 @@
+"""The part of the embedded engine that needs torch."""

@@ -1,0 +1,70 @@
+"""Generates one sequence, a token at a time."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ....api.errors import DeadEnd
+from ....api.generator import Generation, Token
+from ....findings import refusal
+from ....sampling.constraint import ALL_ALLOWED, Constraint, mask_words
+from ....sampling.sampler import Logprobs, Sampler
+from ....sampling.settings import Sampling
+from ....sampling.vocabulary import VocabularySource
+
+
+def require_finite(logits: torch.Tensor) -> None:
+    if not logits.isfinite().all():
+        fix = "export the checkpoint again: a weight or a scale is damaged, or overflows its dtype"
+        raise refusal("logits-not-finite", "the model computed NaN or infinite logits", fix)
+
+
+class _ReplySampler:
+    """The sampler of the host's backends, on the CPU and for one reply."""
+
+    def __init__(self, sampling: Sampling, prompt: list[int], vocabulary: VocabularySource) -> None:
+        self._sampling, self._sampler = sampling, Sampler(1, vocabulary.size, torch.device("cpu"))
+        self._sampler.start(0, sampling, prompt)
+        self._constraint = Constraint(sampling, vocabulary) if sampling.is_constrained else None
+
+    def _mask(self) -> torch.Tensor | None:
+        if self._constraint is None:
+            return None
+        masks = torch.full((1, 1, mask_words(self._sampler.vocab_size)), ALL_ALLOWED, dtype=torch.int32)
+        self._constraint.fill_masks(masks[0].numpy(), ())
+        return masks
+
+    def choose(self, logits: torch.Tensor) -> Token:
+        slots, no_drafts, work = (
+            torch.tensor([0]),
+            torch.empty(1, 0),
+            self._sampler.work_for([self._sampling]),
+        )
+        token = self._sampler.sample(logits[None, None], slots, no_drafts, self._mask(), work)[0][0, 0]
+        if self._constraint and not self._constraint.accept(int(token)):
+            raise DeadEnd
+        if self._sampling.logprobs is None:
+            return Token(int(token))
+        found = Logprobs.of(logits, token, self._sampling.logprobs)
+        likeliest = zip(found.top_tokens.tolist(), found.top_values.tolist(), strict=True)
+        return Token(int(token), float(found.chosen), list(likeliest))
+
+
+@torch.inference_mode()
+def generate(model: Any, generation: Generation, vocabulary: VocabularySource) -> Iterator[Token]:
+    """Ends with a stop token, or after `max_tokens`. Calls on one model must not overlap."""
+    (new_tokens, with_media), cache = generation.prompt, None
+    sampler = _ReplySampler(generation.sampling, new_tokens, vocabulary)
+    with (with_media or contextlib.nullcontext)():
+        for _ in range(generation.max_tokens):
+            inputs = torch.tensor([new_tokens], device=model.device)
+            output = model(input_ids=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            logits, cache = output.logits[0, -1].float().cpu(), output.past_key_values
+            require_finite(logits)
+            token = sampler.choose(logits)
+            yield token
+            if token.id in generation.sampling.stop_tokens:
+                return
+            new_tokens = [token.id]

@@ -1,0 +1,1 @@
+"""llama.cpp, which serves a GGUF file that we write."""

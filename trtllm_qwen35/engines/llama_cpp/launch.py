@@ -1,0 +1,67 @@
+"""`serve --backend llama.cpp`: our flags in llama-server's words."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NoReturn
+
+from ...checkpoint.destination import projector_name
+from ...checkpoint.files import find_folder
+from ...findings import Severity, log, logger, printable, refusal, stop_on_errors
+from ...planning.plan import Plan
+from ...planning.target import Switches
+from ..base import Launch, refuse_media_policy
+from ..requests import ServingRequest
+from . import llama_server
+from .gguf_cache import cached_gguf
+from .slots import plan_slots
+
+# When a prompt equals the tokens that a slot holds, as after a one-token reply, llama-server steps back by
+# one token to get logits. A recurrent state can't step back, so it aborts. The other two save the memory of
+# states that are then never used.
+NO_PROMPT_CACHE = ("--no-cache-prompt", "--cache-ram", "0", "--ctx-checkpoints", "0")
+
+
+def server_flags(plan: Plan) -> Iterator[str]:
+    options, slots = plan.target.options, plan_slots(plan)
+    yield from ("--parallel", str(slots.count), "--ctx-size", str(slots.count * slots.context))
+    yield from ("--batch-size", str(options.max_num_tokens))
+    if (gpus := options.tp_size * options.pp_size) > 1:
+        yield from ("--tensor-split", ",".join(["1"] * gpus))
+    if options.kv_dtype == "fp8":
+        yield from ("--cache-type-k", "q8_0", "--cache-type-v", "q8_0")
+    if not options.block_reuse:
+        yield from NO_PROMPT_CACHE
+
+
+def _file_flags(request: ServingRequest, plan: Plan) -> Iterator[str]:
+    model = cached_gguf(plan.checkpoint, vision=plan.loads_vision)
+    yield from ("--model", str(model))
+    if plan.loads_vision:
+        yield from ("--mmproj", str(model.with_name(projector_name(model))))
+    if template := request.chat_template:
+        yield from ("--chat-template-file" if os.path.isfile(template) else "--chat-template", template)
+
+
+def serve(launch: Launch) -> NoReturn:
+    """Becomes llama-server, so that signals reach it and its exit status is ours."""
+    launch.flag_names()  # No host will object to a mistyped flag.
+    refuse_media_policy()
+    request, force = launch.request.with_file(), Switches.from_environment().force
+    source, revision = str(request.source), request.get("revision")
+    stop_on_errors(filter(None, [llama_server.why_unusable()]), force=force)
+    deployment = launch.check(replace(request, source=find_folder(source, revision and str(revision))))
+    stop_on_errors(deployment.findings, force=force)
+    log(finding for finding in deployment.findings if finding.severity is not Severity.NOTE)
+
+    program = llama_server.find_program() or llama_server.PROGRAM
+    command = [program, *_file_flags(request, deployment.plan), *server_flags(deployment.plan)]
+    # It splits an alias at commas.
+    command += ["--alias", source.replace(",", "_"), "--host", launch.host, "--port", str(launch.port)]
+    logger.info("engine: llama.cpp. Running %s", printable(shlex.join(command)))
+    try:
+        os.execv(program, command)
+    except OSError as cause:
+        message = f"{llama_server.PROGRAM} can't be run: {cause.strerror}"
+        raise refusal("llama-cpp-missing", message, llama_server.INSTALL, program) from cause

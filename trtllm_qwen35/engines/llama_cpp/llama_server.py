@@ -1,0 +1,52 @@
+"""The `llama-server` on the PATH."""
+
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from ...findings import Finding, error, first_few, warning
+from ...hosts.options.file import OptionsFile
+from ...hosts.options.values import KV, Key
+
+PROGRAM = "llama-server"
+INSTALL = "conda install -c conda-forge 'llama.cpp>=9222'"
+# conda-forge's builds all call themselves version 1. This option is the newest that 9222, which we test, has.
+_SIGN_OF_AGE = "draft-mtp"
+# Its own parsers follow the chat template, and it always splits long prompts.
+_TAKEN = {
+    *((key,) for key in (
+        "backend", "chat_template", "config", "enable_chunked_prefill", "max_batch_size", "max_num_tokens",
+        "max_seq_len", "model_kwargs", "pipeline_parallel_size", "reasoning_parser", "revision",
+        "tensor_parallel_size", "tool_parser",
+    )),
+    (KV, "dtype"),
+    (KV, "enable_block_reuse"),
+}  # fmt: skip
+
+
+def find_program() -> str | None:
+    return shutil.which(PROGRAM)
+
+
+def why_unusable() -> Finding | None:
+    program = find_program()
+    if program is None:
+        return error("llama-cpp-missing", f"there is no {PROGRAM} on the PATH", INSTALL)
+    try:
+        done = subprocess.run([program, "--help"], capture_output=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError) as cause:
+        return error("llama-cpp-missing", f"{PROGRAM} can't be run: {cause}", INSTALL, program)
+    if _SIGN_OF_AGE.encode() not in done.stdout:
+        message = f"this {PROGRAM} is too old: it may lack Qwen3.5, or the scales of NVFP4"
+        return error("llama-cpp-missing", message, INSTALL, program, forceable=True)
+    return None
+
+
+def ignored_options(file: OptionsFile, flags: dict[Key, object]) -> Iterator[Finding]:
+    cache = file.get(KV)
+    keys: list[Key] = [(str(key),) for key in file.values if key != KV]
+    keys += [(KV, str(key)) for key in cache] if isinstance(cache, dict) else []
+    keys += [key for key, value in flags.items() if value is not None]
+    if ignored := [".".join(key) for key in dict.fromkeys(keys) if key not in _TAKEN]:
+        message = f"llama.cpp has nothing for these, and ignores them: {first_few(ignored, 12)}"
+        yield warning("flags-ignored", message, "leave them out; set llama.cpp's own as LLAMA_ARG_ variables")

@@ -1,0 +1,1 @@
+"""Checks for a host's own Qwen3.5."""

@@ -1,0 +1,1 @@
+"""Checks for several of the engines on TensorRT-LLM."""

@@ -1,0 +1,122 @@
+"""Whether our own model can speculate as it is asked to, on a classic host."""
+
+import json
+from collections.abc import Iterator
+
+from ....changes import CLASSIC_RELEASE, NO_SPECULATION, ON_PYTORCH, set_option, together
+from ....checkpoint.eagle3 import FIX, Eagle3Draft, read_draft
+from ....checkpoint.files import is_hub_id, local_folder
+from ....findings import Finding, Fix, Qwen35Error, error, note
+from ....hosts.options.values import PLAIN_DRAFTING, SAVE_STATE, Backend
+from ....planning.plan import Plan
+from ..drafting import (
+    BY_DECODING_TYPE,
+    MULTI_TOKEN_SMS,
+    Drafting,
+    captured_count,
+    captured_layers,
+    draft_kv_width,
+    drafting,
+)
+from .parallel import tensor_parallel_instead
+from .speculation import captured_layers_exist, mtp_head
+
+_QUERY_TILE = 64
+_WITH_MTP = together(NO_SPECULATION, set_option("speculative_config.decoding_type", "MTP"))
+
+
+def _unsupported(message: str, fix: Fix) -> Finding:
+    return error("speculation-unsupported", message, fix)
+
+
+def settings(plan: Plan) -> Iterator[Finding]:
+    options = plan.target.options
+    if options.speculation in (None, SAVE_STATE):
+        return
+    if plan.target.backend is not Backend.PYTORCH:
+        message = "AutoDeploy can't undo recurrent state after a rejected draft"
+        yield _unsupported(message, [ON_PYTORCH, NO_SPECULATION])
+        return
+    if options.speculation not in BY_DECODING_TYPE:
+        message = f"nothing undoes recurrent state after a rejected {options.speculation} draft on this host"
+        yield _unsupported(message, [_WITH_MTP, NO_SPECULATION])
+    for key in options.draft_variants:
+        message = (
+            f"speculation is of one model, one chain of a fixed length, and exact matches; {key} changes that"
+        )
+        yield _unsupported(message, set_option(f"speculative_config.{key}", json.dumps(PLAIN_DRAFTING[key])))
+    if options.pp_size > 1:
+        message = "only the last pipeline stage would know which drafts were accepted"
+        yield _unsupported(message, [tensor_parallel_instead(plan), NO_SPECULATION])
+    if options.attn_backend not in (None, "TRTLLM"):
+        yield _unsupported(
+            f"{options.attn_backend} attention can't verify drafts", set_option("attn_backend", "TRTLLM")
+        )
+
+
+def attention_kernel(plan: Plan) -> Iterator[Finding]:
+    """Read from the host's C++: its kernel for drafts tiles the query heads of one KV head."""
+    target, config = plan.target, plan.checkpoint.config
+    if drafting(plan) not in (Drafting.MTP, Drafting.EAGLE3) or target.host.drafts_with_any_heads:
+        return
+    ranks, sm = target.options.tp_size, target.gpu.sm if target.gpu else None
+    if sm is None or sm in MULTI_TOKEN_SMS or (sm == 90 and plan.fp8_kv_cache):
+        return
+    group = config.num_attention_heads // max(config.num_key_value_heads, ranks)
+    if group and _QUERY_TILE % group:
+        message = f"on SM{sm}, {target.host} can't verify drafts with {group} query heads to a KV head"
+        fix = [CLASSIC_RELEASE, NO_SPECULATION]
+        yield error("speculation-unsupported", message, fix, forceable=True)
+
+
+def _matches_the_target(plan: Plan, draft: Eagle3Draft) -> Iterator[Finding]:
+    config, ranks = plan.checkpoint.config, plan.target.options.tp_size
+    for field in ("hidden_size", "vocab_size"):
+        if (its := getattr(draft.config, field)) != (ours := getattr(config, field)):
+            yield error(
+                "draft-mismatch",
+                f"the draft's {field} is {its}, and the model's is {ours}",
+                FIX,
+                draft.folder,
+            )
+    other_ways = [set_option("tensor_parallel_size", max(ranks // 2, 1)), _WITH_MTP, NO_SPECULATION]
+    if draft.config.num_attention_heads % ranks or (draft.kv_heads % ranks and ranks % draft.kv_heads):
+        message = f"the draft's heads can't be divided among {ranks} ranks"
+        yield error("draft-mismatch", message, other_ways, draft.folder)
+    elif (width := draft_kv_width(plan, draft)) % config.head_dim:
+        message = (
+            f"the draft's keys are {width} wide on a rank, and the KV cache that it shares with the model "
+            f"holds multiples of {config.head_dim}"
+        )
+        yield error("draft-mismatch", message, other_ways, draft.folder)
+    yield from captured_layers_exist(plan, captured_layers(plan, draft))
+    if faults := draft.tensor_faults(count := captured_count(plan, draft)):
+        message = f"the draft is not what its config.json and {count} captured layers call for: {faults}"
+        yield error("draft-mismatch", message, FIX, draft.folder)
+
+
+def _eagle3(plan: Plan) -> Iterator[Finding]:
+    source = plan.target.options.draft_model
+    if source is None:
+        yield error("draft-invalid", "EAGLE3 needs a draft checkpoint", "speculative_model_dir: FOLDER")
+    elif folder := local_folder(source):
+        try:
+            draft = read_draft(folder)
+        except Qwen35Error as refused:
+            yield from refused.findings
+        else:
+            yield from _matches_the_target(plan, draft)
+    elif is_hub_id(source):
+        message = (
+            f"the draft {source} is not on this machine, so it was not read, and its memory is not counted"
+        )
+        yield note("not-checked", message, f"hf download {source}")
+    else:
+        yield error("draft-invalid", f"the draft {source} is not a folder", "speculative_model_dir: FOLDER")
+
+
+def draft(plan: Plan) -> Iterator[Finding]:
+    if drafting(plan) is Drafting.MTP:
+        yield from mtp_head(plan)
+    elif drafting(plan) is Drafting.EAGLE3:
+        yield from _eagle3(plan)

@@ -1,0 +1,1 @@
+"""What runs inside TensorRT-LLM's processes, on both of its backends."""
