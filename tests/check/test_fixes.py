@@ -113,16 +113,16 @@ def random_state(seed, folders):
 
 
 def assert_each_fix_mends_its_finding(state, report, scratch, converts):
-    for finding in report.findings:
-        assert finding.severity != "error" or finding.changes, (state, finding)
-        for change in finding.changes:
+    for found in report.findings:
+        assert found.severity != "error" or found.changes, (state, found)
+        for change in found.changes:
             keys = [key for key, _ in change.options]
-            assert len(keys) == len(set(keys)), finding
+            assert len(keys) == len(set(keys)), found
             if converts or not change.converts:
                 with mock.patch.dict(os.environ):
                     _, after = after_following(change.text, state, scratch)
-                messages = [found.message for found in after.findings]
-                assert finding.message not in messages, f"{state}\n{finding}\n{change.text}"
+                messages = [other.message for other in after.findings]
+                assert found.message not in messages, f"{state}\n{found}\n{change.text}"
 
 
 def assert_first_fixes_lead_to_a_pass(state, report, scratch, converts):

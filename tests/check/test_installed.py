@@ -2,27 +2,70 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import psutil
 import pytest
 
 import trtllm_qwen35
 from tests.fixtures import made
+from trtllm_qwen35.findings import Qwen35Error
 from trtllm_qwen35.hosts.capabilities import probe_host
+from trtllm_qwen35.hosts.gpus import parse_gpu
 from trtllm_qwen35.hosts.installed import installed_gpu
 
+from .fake_nvml import write_nvml
 from .support import codes, run_check
 
-LISTING = "0, GPU-aa, NVIDIA GeForce RTX 5090, 12.0, 32607\n1, GPU-bb, NVIDIA H100 80GB HBM3, 9.0, 81559"
+CARDS = ("GPU-aa", "NVIDIA GeForce RTX 5090", 120, 32607), ("GPU-bb", "NVIDIA H100 80GB HBM3", 90, 81559)
+
+
+def install(folder, monkeypatch, *cards):
+    write_nvml(folder, *cards)
+    monkeypatch.setitem(sys.modules, "pynvml", types.SimpleNamespace(**runpy.run_path(folder / "pynvml.py")))
+
+
+def test_a_gpu_that_shares_the_systems_memory_has_all_of_it(tmp_path, monkeypatch):
+    install(tmp_path, monkeypatch, ("GPU-aa", "NVIDIA GB10", 121, None))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert installed_gpu().memory_bytes == psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", "h100pcie"),
+        ("NVIDIA H100 NVL", "h100nvl"),
+        ("NVIDIA H200 NVL", "h200"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "rtxpro6000"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtxpro6000"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA A100 80GB PCIe", "a100pcie"),
+        ("NVIDIA A100-PCIE-40GB", "a10040gb"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx6000ada"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("Tesla V100-SXM2-16GB", "v10016gb"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "rtx4070tisuper"),
+    ],
+)
+def test_the_names_that_drivers_report(name, short):
+    assert parse_gpu(name) == parse_gpu(short) and parse_gpu(name).bandwidth
+
+
+@pytest.mark.parametrize("name", ["NVIDIA GeForce RTX 5090 Laptop GPU", "NVIDIA A100-SXM4-80GB MIG 3g.40gb"])
+def test_a_card_with_other_memory_is_not_taken_for_its_namesake(name):
+    with pytest.raises(Qwen35Error, match="is not known"):
+        parse_gpu(name)
 
 
 @pytest.mark.parametrize(("visible", "sm"), [(None, 120), ("1,0", 90), ("GPU-b", 90), ("", None)])
 def test_the_gpu_that_cuda_would_use(tmp_path, monkeypatch, visible, sm):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{LISTING}'")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    install(tmp_path, monkeypatch, *CARDS)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

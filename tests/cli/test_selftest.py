@@ -18,7 +18,6 @@ import trtllm_qwen35
 from tests.fixtures import edited
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.commands.selftest import selftest
-from trtllm_qwen35.engines.embedded.launch import why_embedded_cannot_serve
 from trtllm_qwen35.findings import Qwen35Error, error
 
 COUNT = len(json.loads((EXAMPLE_MODEL / "answers.json").read_text()))
@@ -95,7 +94,7 @@ def test_passes_without_a_host_and_says_what_it_left_out(cli):
     result = cli("selftest")
     assert result.exit_code == 0, result.stdout
     facts = (torch.__version__, transformers.__version__, "active in a child", "model types: not needed")
-    how = "with no server" if why_embedded_cannot_serve() else "smoke passed"
+    how = "smoke passed"
     for fact in (*facts, "TensorRT-LLM is not installed", f"{COUNT} of {COUNT} answers right", how):
         assert fact in result.stdout
 

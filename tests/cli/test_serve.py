@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.check.fake_nvml import write_nvml
 from tests.check.support import THINKING, with_template
 from tests.fixtures import made
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
@@ -116,8 +117,7 @@ def make_native(fake_host, release="1.3.0rc22"):
 
 
 def install_gpu(fake_host, capability, mebibytes=32000):
-    (fake_host / "nvidia-smi").write_text(f"#!/bin/sh\necho '0, GPU-a, a GPU, {capability}, {mebibytes}'")
-    (fake_host / "nvidia-smi").chmod(0o755)
+    write_nvml(fake_host, ("GPU-a", "a GPU", int(capability.replace(".", "")), mebibytes))
 
 
 def test_gives_a_native_host_a_batch_size(fake_host, tmp_path):

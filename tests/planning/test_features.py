@@ -5,8 +5,8 @@ import torch
 
 from tests.fixtures import edited, made
 from trtllm_qwen35 import open_checkpoint
-from trtllm_qwen35.checks.vision import vision
-from trtllm_qwen35.engines.native.checks.speculation import native_drafting
+from trtllm_qwen35.checks.requests import vision
+from trtllm_qwen35.engines.native.checks.state import native_drafting
 from trtllm_qwen35.engines.selection import make_plan
 from trtllm_qwen35.engines.trtllm.checks.parallel import sizes
 from trtllm_qwen35.engines.trtllm.checks.speculation import saving_states

@@ -1,7 +1,9 @@
 """A checkpoint as its JSON files and safetensors headers describe it."""
 
 import dataclasses
+import functools
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -80,6 +82,16 @@ class Checkpoint:
     def label_of(self, linear: Linear) -> str:
         """The `quant_algo` that a linear's tensors call for; empty for an unquantized one."""
         return linear.format.label(linear, self.metadata.declared(linear.name))
+
+    @functools.cached_property
+    def num_parameters(self) -> int:
+        """The text model's, without the vision tower and the MTP head."""
+        config, tensors = self.config, self.tensors
+        experts = (
+            len(tensors.experts) * config.num_experts * 3 * config.moe_intermediate_size * config.hidden_size
+        )
+        linears = sum(linear.rows * linear.columns for linear in tensors.linears.values())
+        return experts + linears + sum(math.prod(tensor.shape) for tensor in tensors.plain.values())
 
     def all_linears(self) -> Iterator[Linear]:
         yield from self.tensors.linears.values()

@@ -13,7 +13,7 @@ from ..findings import Finding, error, first_few, note, size, warning
 from ..formats import INT8, PLAIN, stored_bytes
 from ..hosts.options.values import DTYPE_BYTES
 from ..planning.choice import Reason
-from ..planning.modules import ModuleSpec, ParallelStyle
+from ..planning.modules import ModuleSpec
 from ..planning.plan import Plan
 
 LAST_DAMAGED_AWQ = (0, 49)
@@ -42,7 +42,7 @@ def stored(plan: Plan) -> Iterator[Finding]:
     for linear in () if checkpoint.headers_only else checkpoint.tensors.linears.values():
         if linear.tensor_scale:
             read_scalar(linear.tensor_scale)  # which refuses a bad one
-    experts = [module for module in plan.modules if module.style is ParallelStyle.EXPERTS]
+    experts = [module for module in plan.modules if module.is_experts]
     plain = [module for module in experts if module.parts[0].format is PLAIN]
     if checkpoint.metadata.algorithms and plain and len(plain) == len(experts):
         message = (

@@ -2,9 +2,7 @@ from typing import Any
 
 import click
 
-from .options import checkpoint_source, json_option, switch_options
-from .output import print_json
-from .target_options import target_options
+from .common import checkpoint_source, json_option, print_json, switch_options, target_options
 
 
 @click.command()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from .options import checkpoint_argument, checkpoint_source, switch_options
+from .common import checkpoint_argument, checkpoint_source, switch_options
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 

@@ -6,44 +6,18 @@ from ..hosts.options.values import PARALLEL_FLAGS
 
 # The host parses its own flags, so one that is missing here still reaches it. The tables tell CKPT
 # from a flag's value, and let the embedded engine tell a host's flag from a typo.
-_WITHOUT_VALUE = (
-    "--enable_attention_dp",
-    "--enable_chunked_prefill",
-    "--fail_fast_on_attention_window_too_large",
-    "--trust_remote_code",
-)
-_WITH_VALUE = (
-    "--chat_template",
-    "--cluster_size",
-    "--config",
-    "--context_parallel_size",
-    "--cp_size",
-    "--custom_module_dirs",
-    "--ep_size",
-    "--extra_llm_api_options",
-    "--free_gpu_memory_fraction",
-    "--gpus_per_node",
-    "--hf_revision",
-    "--kv_cache_dtype",
-    "--kv_cache_free_gpu_memory_fraction",
-    "--log_level",
-    "--max_batch_size",
-    "--max_beam_width",
-    "--max_num_tokens",
-    "--max_seq_len",
-    "--metadata_server_config_file",
-    "--moe_expert_parallel_size",
-    "--num_postprocess_workers",
-    "--pipeline_parallel_size",
-    "--pp_size",
-    "--reasoning_parser",
-    "--revision",
-    "--server_role",
-    "--tensor_parallel_size",
-    "--tokenizer",
-    "--tool_parser",
-    "--tp_size",
-)
+_WITHOUT_VALUE = """
+    --enable_attention_dp --enable_chunked_prefill --fail_fast_on_attention_window_too_large
+    --trust_remote_code
+""".split()  # noqa: SIM905
+_WITH_VALUE = """
+    --chat_template --cluster_size --config --context_parallel_size --cp_size --custom_module_dirs --ep_size
+    --extra_llm_api_options --free_gpu_memory_fraction --gpus_per_node --hf_revision --kv_cache_dtype
+    --kv_cache_free_gpu_memory_fraction --log_level --max_batch_size --max_beam_width --max_num_tokens
+    --max_seq_len --metadata_server_config_file --moe_expert_parallel_size --num_postprocess_workers
+    --pipeline_parallel_size --pp_size --reasoning_parser --revision --server_role --tensor_parallel_size
+    --tokenizer --tool_parser --tp_size
+""".split()  # noqa: SIM905
 # Flags that are spelled otherwise as keys of the options file.
 _KEYS = {
     **{flag: (key,) for flag, key in PARALLEL_FLAGS.items()},

@@ -1,7 +1,8 @@
+from typing import Any
+
 import click
 
-from .options import checkpoint_argument, switch_options
-from .target_options import target_options
+from .common import checkpoint_argument, switch_options, target_options
 
 
 @click.command()
@@ -16,22 +17,15 @@ from .target_options import target_options
     help="Tune for few users, or for many.  [default: a balance, with a long context]",
 )
 @switch_options
-def recipe(
-    ckpt: str,
-    backend: str | None,
-    gpu: str | None,
-    tp_size: int | None,
-    trtllm: str | None,
-    max_seq_len: int | None,
-    mtp: int | None,
-    eagle3: str | None,
-    goal: str | None,
-) -> None:
+def recipe(ckpt: str, mtp: int | None, eagle3: str | None, goal: str | None, **given: Any) -> None:
     """Print a commented options file for CKPT that fits, with the command that serves it."""
     from ..commands.recipe import write_recipe
     from ..engines.requests import Goal, RecipeRequest, ServingRequest
 
     if mtp and eagle3:
         raise click.UsageError("--mtp and --eagle3 are two ways to speculate: pass one.")
-    wanted = RecipeRequest(Goal(goal) if goal else None, tp_size, max_seq_len, mtp or 0, eagle3)
-    click.echo(write_recipe(ServingRequest(ckpt, backend, gpu, trtllm), wanted), nl=False)
+    wanted = RecipeRequest(
+        Goal(goal) if goal else None, given["tp_size"], given["max_seq_len"], mtp or 0, eagle3
+    )
+    request = ServingRequest(ckpt, given["backend"], given["gpu"], given["trtllm"])
+    click.echo(write_recipe(request, wanted), nl=False)

@@ -1,10 +1,11 @@
 import os
+from typing import Any
 
 import click
 
 from ..api.media import DOMAINS_VARIABLE, PATH_VARIABLE
+from .common import checkpoint_source, switch_options
 from .host_flags import flag_names, flag_values, split_checkpoint
-from .options import checkpoint_source, switch_options
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -28,34 +29,19 @@ from .options import checkpoint_source, switch_options
     help=f"A folder that requests may name images in. Sets {PATH_VARIABLE}.",
 )
 @switch_options
-def serve(
-    words: tuple[str, ...],
-    backend: str | None,
-    host: str,
-    port: int,
-    allowed_media_domains: tuple[str, ...],
-    allowed_local_media_path: str | None,
-) -> None:
+def serve(words: tuple[str, ...], backend: str | None, host: str, port: int, **allowed: Any) -> None:
     """Serve CKPT over OpenAI's and Anthropic's APIs.
 
     Where TensorRT-LLM is installed, this runs `check`, adds safe defaults, and runs
     `trtllm-serve` with all other flags. Elsewhere it runs the embedded engine.
     """
     from ..commands.serve import serve
-    from ..engines.requests import Parsers, ServingRequest
+    from ..engines.requests import ServingRequest
 
     word, flags = split_checkpoint(words)
     source = checkpoint_source(word)
-    media = {DOMAINS_VARIABLE: ",".join(allowed_media_domains), PATH_VARIABLE: allowed_local_media_path}
+    domains, folder = ",".join(allowed["allowed_media_domains"]), allowed["allowed_local_media_path"]
+    media = {DOMAINS_VARIABLE: domains, PATH_VARIABLE: folder}
     os.environ.update({variable: value for variable, value in media.items() if value})
-    given = flag_values(flags)
-    parsers = Parsers(given.get(("reasoning_parser",)), given.get(("tool_parser",)))
-    request = ServingRequest(
-        source,
-        backend,
-        flags=given,
-        parsers=parsers,
-        chat_template=given.get(("chat_template",)),
-        assumes_host=False,
-    )
+    request = ServingRequest.from_flags(source, backend, flag_values(flags))
     serve(request, host, port, flags, lambda: flag_names(flags))

@@ -13,14 +13,21 @@ from ..commands.smoke import (
 )
 from ..engines.embedded import DEFAULT_MAX_TOKENS, DEFAULT_PROMPT
 from ..findings import printable
-from .options import checkpoint_argument, checkpoint_source, json_option, switch_options
-from .output import print_findings, print_json
+from .common import (
+    checkpoint_argument,
+    checkpoint_source,
+    json_option,
+    print_findings,
+    print_json,
+    switch_options,
+)
 
 _NEEDS = {
     **dict.fromkeys(("model", "timeout", "wait", "long_prompt", "parsers"), ("url",)),
     "tolerance": ("url", "against"),
     "text": ("against",),
 }
+_FIGURES = ("reply", "agreements", "speed", "comparison")
 _INCONCLUSIVE = 3
 
 
@@ -82,17 +89,8 @@ def smoke(ckpt: str, as_json: bool, **options: Any) -> None:
     options["against"] = options["against"] and checkpoint_source(options["against"])
     report = run(ckpt, **options)
     if as_json:
-        agreements = [dataclasses.asdict(agreement) for agreement in report.agreements]
-        comparison = report.comparison and dataclasses.asdict(report.comparison)
-        speed = report.speed and dataclasses.asdict(report.speed)
-        print_json(
-            report.ok,
-            report.findings,
-            reply=report.reply,
-            agreements=agreements,
-            speed=speed,
-            comparison=comparison,
-        )
+        figures = dataclasses.asdict(dataclasses.replace(report, findings=()))
+        print_json(report.ok, report.findings, **{name: figures[name] for name in _FIGURES})
     else:
         for part in filter(None, (report.reply, *report.agreements, report.speed, report.comparison)):
             click.echo(printable(str(part)))

@@ -36,6 +36,12 @@ class ServingRequest:
     assumes_host: bool = True
     """Whether to plan for TensorRT-LLM even where it is not installed."""
 
+    @classmethod
+    def from_flags(cls, source: str, backend: str | None, flags: dict[Key, Any]) -> "ServingRequest":
+        parsers = Parsers(flags.get(("reasoning_parser",)), flags.get(("tool_parser",)))
+        template = flags.get(("chat_template",))
+        return cls(source, backend, flags=flags, parsers=parsers, chat_template=template, assumes_host=False)
+
     def get(self, name: str) -> Any:
         return self.flags.get((name,)) or self.file.get(name)
 

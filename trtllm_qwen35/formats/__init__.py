@@ -5,32 +5,6 @@ from .linear import Format, Leaves, Linear, QuantizedEmbedding, Quantizer, Unifo
 from .registry import BY_LABEL, FORMATS, ROLES, absent_tensor, recognise, recognise_any_size, register
 from .stored import FLOATS, ITEM_BYTES, TensorInfo
 
-__all__ = [
-    "BY_LABEL",
-    "FLOATS",
-    "FORMATS",
-    "FP8_BLOCK",
-    "FP8_CHANNEL",
-    "FP8_TENSOR",
-    "INT4",
-    "INT8",
-    "ITEM_BYTES",
-    "NVFP4",
-    "PLAIN",
-    "ROLES",
-    "Format",
-    "Leaves",
-    "Linear",
-    "QuantizedEmbedding",
-    "Quantizer",
-    "TensorInfo",
-    "UniformExperts",
-    "absent_tensor",
-    "recognise",
-    "recognise_any_size",
-    "stored_bytes",
-]  # fmt: skip
-
 # Where two formats fit the same tensors, the first is taken.
 PLAIN = register(plain.FORMAT)
 FP8_BLOCK = register(fp8_block.FORMAT)

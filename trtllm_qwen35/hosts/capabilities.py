@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..findings import Qwen35Error
@@ -13,69 +13,75 @@ ASSUMED_RELEASE = Release.parse("1.2.1")
 LAST_CLASSIC_RELEASE = Release.parse("1.3.0rc8")
 
 
+def _since(release: str, source: str, earliest: str = "") -> Any:
+    return field(metadata={"since": Since.of(release, source, earliest=earliest)})
+
+
 @dataclass(frozen=True)
 class HostCapabilities:
     """A capability is None where neither the release table nor an installed host's files decide it."""
 
     release: Release | None
     """None where no host is installed or named. The capabilities are then `ASSUMED_RELEASE`'s."""
-    qwen3_next: bool
+    qwen3_next: bool = _since("1.2.0rc1", "modeling_qwen3_next.py at 1.2.0rc1")
     """Has the layers that our Qwen3.5 runs on."""
-    native: bool
+    native: bool = _since("1.3.0rc9", "PR 12242")
     """Has its own Qwen3.5."""
-    safe_graph_padding: bool
+    safe_graph_padding: bool = _since("1.2.0", "mamba_cache_manager.py at 1.3.0rc3")
     """The padding rows of a CUDA graph leave other requests' recurrent state alone."""
-    drafts_with_any_heads: bool
+    drafts_with_any_heads: bool = _since("1.2.0", "XQA's C++ at 1.3.0rc3")
     """Its attention verifies drafts however many query heads share a KV head."""
-    quoted_sizes: bool
+    quoted_sizes: bool = _since("1.2.0", "commands/serve.py at 1.3.0rc3")
     """It converts `max_batch_size: "4"` and the like to numbers."""
-    chunked_prefill_flag: bool
-    tool_parsers: bool
-    qwen3_parser: bool
-    qwen3_5_parser: bool
-    nano_v3_parser: bool
-    flags_win: bool
+    chunked_prefill_flag: bool = _since("1.2.0", "commands/serve.py at 1.3.0rc3")
+    tool_parsers: bool = _since("1.2.0", "commands/serve.py at 1.3.0rc3")
+    qwen3_parser: bool = _since("1.2.0", "llmapi/reasoning_parser.py at 1.3.0rc3")
+    qwen3_5_parser: bool = _since("1.3.0rc18", "PR 14659")
+    nano_v3_parser: bool = _since("1.2.0", "llmapi/reasoning_parser.py at 1.3.0rc3")
+    flags_win: bool = _since("1.3.0rc18", "PR 14812")
     """Command-line flags override the options file."""
-    transformers_5: bool
-    autodeploy: bool
-    autodeploy_chunked_prefill: bool
-    autodeploy_delta_rule: bool
+    transformers_5: bool = _since("1.3.0rc15", "PR 12829, PR 13994")
+    autodeploy: bool = _since("0.0", "_torch/auto_deploy/llm.py at 1.2.0rc1")
+    autodeploy_chunked_prefill: bool = _since("1.2.0", "ad_executor.py at 1.3.0rc3")
+    autodeploy_delta_rule: bool = _since("1.3.0rc6", "PR 11394")
     """AutoDeploy has a gated-delta op, which chooses the type of the recurrent state."""
-    autodeploy_float32_state: bool
+    autodeploy_float32_state: bool = _since("1.3.0rc9", "PR 11581")
     """That op keeps float32. Before, it kept the model's type."""
-    autodeploy_moe: bool
+    autodeploy_moe: bool = _since("1.3.0rc9", "PR 11394, PR 12114")
     """AutoDeploy has a working Qwen3.5 MoE model of its own."""
-    one_draft_length: bool
+    one_draft_length: bool = _since("1.3.0rc9", "NVIDIA's options files for its own Qwen3.5")
     """`max_draft_len` sets the length of every kind of draft, MTP's too."""
-    mtp: bool
-    vision: bool
-    state_snapshots: bool
+    mtp: bool = _since("1.3.0rc16", "PR 12646")
+    vision: bool = _since("1.3.0rc21", "PR 14599, PR 15249")
+    state_snapshots: bool = _since("1.3.0rc14", "PR 12185")
     """Prefixes can be reused, from snapshots of the recurrent state."""
-    snapshot_policy: bool | None
+    snapshot_policy: bool | None = _since("1.3.0rc24", "PR 16598", earliest="1.3.0rc23")
     """There are no snapshots without `mamba_state_config`."""
-    chunked_state: bool | None
-    """Its own Qwen3.5 carries the recurrent state from one chunk of a prompt to the next."""
-    plain_rope: bool | None
+    chunked_state: bool | None = _since("1.3.0rc14", "PR 12791, PR 12185", earliest="1.3.0rc11")
+    """Its own Qwen3.5 carries the state across chunks. The fault outlived the first pull request."""
+    plain_rope: bool | None = _since("1.3.0rc25", "modeling_qwen3_5.py before PR 17293", earliest="1.3.0rc9")
     """It takes `rope_type: default` from a config without mRoPE."""
-    dflash: bool | None
-    eagle3: bool | None
+    dflash: bool | None = _since("1.3.0rc16", "PR 13782, PR 15132", earliest="1.3.0rc15")
+    eagle3: bool | None = _since("1.3.0rc19", "PR 12353", earliest="1.3.0rc18")
     """Its EAGLE3 worker restores the recurrent state after a rejected draft."""
-    eagle3_without_attention_dp: bool | None
-    state_replay: bool | None
+    eagle3_without_attention_dp: bool | None = _since(
+        "1.3.0rc29", "issue 18449, PR 19018", earliest="1.3.0rc27"
+    )
+    state_replay: bool | None = _since("1.3.0rc25", "PR 16464, PR 16768", earliest="1.3.0rc24")
     """It undoes a draft by replaying the accepted tokens, and so keeps no state for each drafted one."""
-    marlin_on_hopper: bool | None
-    marlin_on_ada: bool | None
-    marlin_for_moe: bool | None
+    marlin_on_hopper: bool | None = _since("1.3.0rc21", "PR 13476", earliest="1.3.0rc20")
+    marlin_on_ada: bool | None = _since("1.3.0rc25", "PR 16749", earliest="1.3.0rc24")
+    marlin_for_moe: bool | None = _since("1.3.0rc25", "PR 17293", earliest="1.3.0rc24")
     """It chooses Marlin itself for a MoE model in NVFP4."""
-    weight_only_nvfp4: bool | None
+    weight_only_nvfp4: bool | None = _since("1.3.0rc25", "PR 16511", earliest="1.3.0rc24")
     """It has kernels for NVFP4 with 16-bit activations."""
-    nvfp4_head_on_sm120: bool | None
-    penalties: bool | None
+    nvfp4_head_on_sm120: bool | None = _since("1.3.0rc26", "PR 17976", earliest="1.3.0rc25")
+    penalties: bool | None = _since("1.3.0rc24", "PR 16485, PR 16590")
     """Its default sampler applies the three penalties and `min_p`."""
-    penalties_with_drafts: bool | None
-    grammars_with_drafts: bool | None
+    penalties_with_drafts: bool | None = _since("1.3.0rc25", "PR 17701")
+    grammars_with_drafts: bool | None = _since("1.3.0rc29", "PR 19455", earliest="1.3.0rc28")
     """Before, xgrammar beside MTP or EAGLE3 could deadlock the warm-up."""
-    generation_config: bool | None
+    generation_config: bool | None = _since("1.3.0rc24", "PR 17213")
     """It has an option to take unset sampling fields from generation_config.json."""
 
     @property
@@ -87,51 +93,7 @@ class HostCapabilities:
         return f"TensorRT-LLM {self.release}" if self.release else "TensorRT-LLM"
 
 
-SINCE = {
-    "qwen3_next": Since.of("1.2.0rc1", "_torch/models/modeling_qwen3_next.py at 1.2.0rc1"),
-    "autodeploy": Since.of("0.0", "_torch/auto_deploy/llm.py at 1.2.0rc1"),
-    # 1.2.0rc1 lacks these, and 1.3.0rc3, which is older than 1.2.0, has them.
-    "safe_graph_padding": Since.of("1.2.0", "_torch/pyexecutor/mamba_cache_manager.py at 1.3.0rc3"),
-    "drafts_with_any_heads": Since.of(
-        "1.2.0", "cpp/tensorrt_llm/kernels/decoderMaskedMultiheadAttention at 1.3.0rc3"
-    ),
-    "chunked_prefill_flag": Since.of("1.2.0", "commands/serve.py at 1.3.0rc3"),
-    "quoted_sizes": Since.of("1.2.0", "commands/serve.py at 1.3.0rc3"),
-    "tool_parsers": Since.of("1.2.0", "commands/serve.py at 1.3.0rc3"),
-    "qwen3_parser": Since.of("1.2.0", "llmapi/reasoning_parser.py at 1.3.0rc3"),
-    "nano_v3_parser": Since.of("1.2.0", "llmapi/reasoning_parser.py at 1.3.0rc3"),
-    "autodeploy_chunked_prefill": Since.of("1.2.0", "_torch/auto_deploy/shim/ad_executor.py at 1.3.0rc3"),
-    "autodeploy_delta_rule": Since.of("1.3.0rc6", "PR 11394"),
-    "native": Since.of("1.3.0rc9", "PR 12242"),
-    "one_draft_length": Since.of("1.3.0rc9", "NVIDIA's options files for its own Qwen3.5"),
-    "autodeploy_float32_state": Since.of("1.3.0rc9", "PR 11581"),
-    "autodeploy_moe": Since.of("1.3.0rc9", "PR 11394, PR 12114"),
-    "state_snapshots": Since.of("1.3.0rc14", "PR 12185"),
-    # The fault outlived the first of these, and the second resumes prompts from a stored state.
-    "chunked_state": Since.of("1.3.0rc14", "PR 12791, PR 12185", earliest="1.3.0rc11"),
-    "transformers_5": Since.of("1.3.0rc15", "PR 12829, PR 13994"),
-    "mtp": Since.of("1.3.0rc16", "PR 12646"),
-    "dflash": Since.of("1.3.0rc16", "PR 13782, PR 15132", earliest="1.3.0rc15"),
-    "qwen3_5_parser": Since.of("1.3.0rc18", "PR 14659"),
-    "flags_win": Since.of("1.3.0rc18", "PR 14812"),
-    "eagle3": Since.of("1.3.0rc19", "PR 12353", earliest="1.3.0rc18"),
-    "vision": Since.of("1.3.0rc21", "PR 14599, PR 15249"),
-    "marlin_on_hopper": Since.of("1.3.0rc21", "PR 13476", earliest="1.3.0rc20"),
-    "snapshot_policy": Since.of("1.3.0rc24", "PR 16598", earliest="1.3.0rc23"),
-    "plain_rope": Since.of(
-        "1.3.0rc25", "_torch/models/modeling_qwen3_5.py before PR 17293", earliest="1.3.0rc9"
-    ),
-    "state_replay": Since.of("1.3.0rc25", "PR 16464, PR 16768", earliest="1.3.0rc24"),
-    "marlin_on_ada": Since.of("1.3.0rc25", "PR 16749", earliest="1.3.0rc24"),
-    "marlin_for_moe": Since.of("1.3.0rc25", "PR 17293", earliest="1.3.0rc24"),
-    "weight_only_nvfp4": Since.of("1.3.0rc25", "PR 16511", earliest="1.3.0rc24"),
-    "nvfp4_head_on_sm120": Since.of("1.3.0rc26", "PR 17976", earliest="1.3.0rc25"),
-    "penalties": Since.of("1.3.0rc24", "PR 16485, PR 16590"),
-    "generation_config": Since.of("1.3.0rc24", "PR 17213"),
-    "penalties_with_drafts": Since.of("1.3.0rc25", "PR 17701"),
-    "grammars_with_drafts": Since.of("1.3.0rc29", "PR 19455", earliest="1.3.0rc28"),
-    "eagle3_without_attention_dp": Since.of("1.3.0rc29", "issue 18449, PR 19018", earliest="1.3.0rc27"),
-}
+SINCE: dict[str, Since] = {row.name: row.metadata["since"] for row in fields(HostCapabilities)[1:]}
 AUTODEPLOY_REMOVED = Since.of("1.3.0rc29", "PR 19028")
 
 # The files that would show a capability, and the pattern that does.

@@ -2,7 +2,6 @@
 
 from ..checkpoint.layout import EMBEDDING
 from .footprint import text_model_bytes
-from .modules import ParallelStyle
 from .plan import Plan
 
 
@@ -17,9 +16,7 @@ def tokens_a_second(plan: Plan, sequences: int) -> float | None:
     if not config.tie_word_embeddings:
         del sizes[EMBEDDING]
     tokens = sequences * (options.tp_size if options.attention_dp else 1)
-    experts = sum(
-        sizes.get(module.name, 0) for module in plan.modules if module.style is ParallelStyle.EXPERTS
-    )
+    experts = sum(sizes.get(module.name, 0) for module in plan.modules if module.is_experts)
     unused = (1 - config.num_experts_per_tok / config.num_experts) ** tokens if experts else 0
     step_bytes = sum(sizes.values()) - unused * experts + sequences * plan.memory.state_per_sequence
     stages_at_work = min(options.pp_size, sequences)

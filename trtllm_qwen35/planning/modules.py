@@ -45,6 +45,10 @@ class ModuleSpec:
     """For each part, its own scale over `weight_scale`; empty when they all agree."""
 
     @property
+    def is_experts(self) -> bool:
+        return self.style is ParallelStyle.EXPERTS
+
+    @property
     def distinct_parts(self) -> tuple[Linear, ...]:
         """All parts of a linear, or the first expert's three projections."""
         return self.parts[:3]
@@ -74,9 +78,7 @@ class ModuleSpec:
     @property
     def matrices(self) -> tuple[tuple[int, int], ...]:
         """The rows and columns of each GEMM on one rank: the fused parts', then an expert's `down`."""
-        fused, rest = (
-            (self.shapes[:2], self.shapes[2:]) if self.style is ParallelStyle.EXPERTS else (self.shapes, ())
-        )
+        fused, rest = (self.shapes[:2], self.shapes[2:]) if self.is_experts else (self.shapes, ())
         return ((sum(rows for rows, _ in fused), fused[0][1]), *rest)
 
     @property

@@ -56,7 +56,7 @@ def plan_on(engine: Engine, checkpoint: Checkpoint, target: Target) -> Plan:
     for tensors in engine.inventories(empty):
         for module in group_modules(checkpoint, division, tensors, fuses=engine.fuses_projections):
             module = choose_kernel(kernels, checkpoint, module, target)
-            if module.kernel.keeps_packed and module.style is not ParallelStyle.EXPERTS:
+            if module.kernel.keeps_packed and not module.is_experts:
                 module = with_scales(module, (lambda _: 1.0) if checkpoint.headers_only else read_scalar)
             modules[module.name] = module
     _fold_up_into_down(modules)

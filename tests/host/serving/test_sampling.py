@@ -126,7 +126,6 @@ def test_on_the_pytorch_backend(host, method, options):
     require_the_embedded_replies(host.call(_replies, EXAMPLE_SETTINGS.get(method), **options))
 
 
-@slow
 def test_on_autodeploy(host):
     require_the_embedded_replies(host.call(_replies_on_autodeploy))
 

@@ -10,13 +10,7 @@ from ... import __version__, activation
 from ...checkpoint.files import first_line
 from ...engines.llama_cpp import llama_server
 from ...engines.registration import patches_for
-from ...engines.trtllm.installation import (
-    describe_hook,
-    describe_host,
-    hook_findings,
-    needs_our_model,
-    transformers_pair,
-)
+from ...engines.trtllm import installation
 from ...findings import Finding, error, note, size, warning
 from ...hosts import installed
 from ...hosts.adapters.adapter import State
@@ -68,30 +62,25 @@ def _adapter_findings(rows: list[list[str]], lacking: list[str], failure: str) -
 def check_environment(*, strict: bool) -> CheckReport:
     host, gpu, transformers = probe_host(), installed.installed_gpu(), installed.installed_transformers()
     release = host.release
-    hook, patches = hook_findings(needed=needs_our_model(host)), patches_for(host)
+    hook, patches = installation.hook_findings(needed=installation.needs_our_model(host)), patches_for(host)
+    findings = list(hook)
     if release:
         rows, lacking, failure = _ask_the_host()
-        findings = [
-            *hook,
-            *transformers_pair(host, transformers),
+        findings += (
+            *installation.transformers_pair(host, transformers),
             *_adapter_findings(rows, lacking, failure),
-        ]
+        )
     else:
         rows = [[row.name, row.state.value, row.detail] for row in describe()]
-        findings = [
-            *hook,
-            note(
-                "not-checked",
-                "TensorRT-LLM is not installed, so only llama.cpp and the embedded engine can serve",
-            ),
-        ]
+        message = "TensorRT-LLM is not installed, so only llama.cpp and the embedded engine can serve"
+        findings.append(note("not-checked", message))
     summary = (
         ("trtllm-qwen35", f"{__version__}, on Python {platform.python_version()}"),
-        ("TensorRT-LLM", describe_host(host)),
+        ("TensorRT-LLM", installation.describe_host(host)),
         ("Transformers", transformers or "not installed"),
         ("GPU", f"{gpu.name}, SM{gpu.sm}, {size(gpu.memory_bytes)}" if gpu else "none found"),
         ("llama.cpp", llama_server.find_program() or "not installed"),
-        ("start-up hook", describe_hook(hook)),
+        ("start-up hook", installation.describe_hook(hook)),
         ("adapters", "\n".join(f"{name}: {state}" for name, state, _ in rows) or "unknown"),
         ("wrapped", "\n".join(f"{patch.name} ({patch.scope.value}): {patch.reason}" for patch in patches)),
     )

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections import defaultdict
-from math import prod
 from typing import Any
 
 from ...checkpoint import Checkpoint
@@ -16,15 +15,7 @@ from ...planning.plan import Plan
 
 def _model(checkpoint: Checkpoint) -> str:
     config = checkpoint.config
-    count = sum(prod(tensor.shape) for tensor in checkpoint.tensors.plain.values())
-    count += sum(linear.rows * linear.columns for linear in checkpoint.tensors.linears.values())
-    count += (
-        len(checkpoint.tensors.experts)
-        * config.num_experts
-        * 3
-        * config.moe_intermediate_size
-        * config.hidden_size
-    )
+    count = checkpoint.num_parameters
     facts = [
         f"{count / 1e9:.1f}B parameters" if count >= 1e8 else f"{count / 1e6:.1f}M parameters",
         f"{config.num_hidden_layers} layers ({config.layer_types.count(FULL_ATTENTION)} with full attention)",

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from ...checkpoint.chat_template import ChatStyle
-from ...checks import requests, vision, weights
+from ...checks import requests, weights
 from ...findings import Finding, note
 from ...hosts.gpus import OLDEST_SM
 from ...planning.footprint import basic_memory
@@ -22,14 +22,11 @@ from .kernels import DecodeEachStep
 class EmbeddedEngine(ServingEngine):
     launcher = f"{__package__}.launch:serve"
     checks = (
-        Check(weights.stored),
-        Check(weights.awq),
         Check(functools.partial(weights.dequantized, is_expected=True)),
         Check(weights.not_loaded),
-        Check(vision.vision),
+        Check(requests.vision),
         Check(own_checks.old_gpu),
         Check(own_checks.memory),
-        Check(requests.generation_config, at_load=False),
     )
 
     def kernels(self, target: Target) -> Sequence[Kernel]:

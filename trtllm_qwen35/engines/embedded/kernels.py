@@ -1,8 +1,5 @@
 """The embedded engine's last resort: weights stay as stored, and each step decodes them."""
 
-import functools
-from math import prod
-
 from ...checkpoint import Checkpoint
 from ...formats import stored_bytes
 from ...hosts.options.values import DTYPE_BYTES
@@ -14,18 +11,12 @@ from ...planning.target import Target
 from .spreading import WEIGHT_SHARE
 
 
-@functools.lru_cache(maxsize=1)
-def _num_parameters(checkpoint: Checkpoint) -> int:
-    count = sum(linear.rows * linear.columns for linear in checkpoint.all_linears())
-    return count + sum(prod(tensor.shape) for tensor in checkpoint.tensors.plain.values())
-
-
 class DecodeEachStep(Kernel):
     provider = Provider.DECODED
 
     def obstacle(self, checkpoint: Checkpoint, module: ModuleSpec, target: Target) -> Obstacle | None:
         """It is slow, so it is used only where the dequantized model would not fit."""
-        dequantized = _num_parameters(checkpoint) * DTYPE_BYTES[target.dtype(checkpoint.config)]
+        dequantized = checkpoint.num_parameters * DTYPE_BYTES[target.dtype(checkpoint.config)]
         gpu, count = target.gpu, target.options.tp_size
         if gpu is None or dequantized <= WEIGHT_SHARE * gpu.memory_bytes * count:
             return Obstacle(Reason.UNSUPPORTED, "the embedded engine computes with unquantized weights")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.chat_template import ChatStyle
-from ...checks import requests, vision, weights
+from ...checks import requests
 from ...findings import Finding, Severity, refusal, size
 from ...planning.footprint import basic_memory
 from ...planning.kernel import Kernel
@@ -43,13 +43,10 @@ class LlamaCppTuner(Tuner):
 class LlamaCppEngine(ServingEngine):
     launcher = f"{__package__}.launch:serve"
     checks = (
-        Check(weights.stored),
-        Check(weights.awq),
-        Check(vision.vision),
+        Check(requests.vision),
         Check(own_checks.geometry),
         Check(own_checks.memory),
         Check(own_checks.prompt_cache),
-        Check(requests.generation_config, at_load=False),
     )
 
     def kernels(self, target: Target) -> Sequence[Kernel]:

@@ -22,7 +22,7 @@ from ..trtllm.drafting import draft_kv_heads
 from ..trtllm.engine import PYTORCH_CHECKS, READ_HOST_CHECKS, TrtllmEngine, mixed_step_bytes
 from ..trtllm.kv_cache import asks_for_fp8
 from ..trtllm.tuning import HostTuner
-from .checks import acceptance, kernels, speculation, state
+from .checks import acceptance, kernels, state
 from .kernels import NativeKernel
 from .loader import NativeLoader
 from .nvfp4 import marlin_settings
@@ -34,7 +34,7 @@ _REPLAY_HISTORY, _LONGEST_REPLAY_STEP = 16, 8
 def _rollback_bytes(plan: Plan) -> int:
     """Returns what the host holds for each sequence, to undo rejected drafts."""
     options, spec = plan.target.options, plan.state
-    step = options.draft_tokens + 1 if options.speculation in speculation.NATIVE_DRAFTS else 0
+    step = options.draft_tokens + 1 if options.speculation in state.NATIVE_DRAFTS else 0
     if plan.target.host.state_replay and 0 < step <= _LONGEST_REPLAY_STEP and spec.dtype in DTYPE_BYTES:
         return step * spec.conv_bytes + 2 * _REPLAY_HISTORY * spec.update_bytes
     return step * spec.nbytes
@@ -65,13 +65,13 @@ class NativeEngine(TrtllmEngine):
         Check(kernels.four_bit_activations),
         Check(kernels.kv_cache),
         Check(state.chunked_prefill),
-        Check(speculation.native_drafting),
+        Check(state.native_drafting),
         *READ_HOST_CHECKS,
         *PYTORCH_CHECKS,
         Check(functools.partial(hardware.formats, ours=False), at_load=False),
         Check(state.default_batch, at_load=False),
         Check(state.block_reuse, at_load=False),
-        Check(speculation.ignored_request_fields, at_load=False),
+        Check(state.ignored_request_fields, at_load=False),
     )
 
     def kernels(self, target: Target) -> Sequence[Kernel]:

@@ -78,7 +78,7 @@ def _table(checkpoint: Checkpoint, module: ModuleSpec) -> dict[str, _Loads]:
 
 def _scales_differ(module: ModuleSpec) -> bool:
     """The host asserts that fused NVFP4 parts agree. Only the first expert is compared."""
-    parts = module.parts[:2] if module.style is ParallelStyle.EXPERTS else module.parts
+    parts = module.parts[:2] if module.is_experts else module.parts
     roles = ([part.weight_scale_2 for part in parts], [part.input_scale for part in parts])
     return any(len({scale and scale.leading_bytes() for scale in role}) > 1 for role in roles)
 
@@ -86,9 +86,7 @@ def _scales_differ(module: ModuleSpec) -> bool:
 def _lacks_input_scales(module: ModuleSpec) -> bool:
     """Parts that share a kernel have one each, or none has. FP8 experts can't do without."""
     scaled = {part.input_scale is not None for part in module.unlike_parts}
-    return len(scaled) > 1 or (
-        scaled == {False} and module.style is ParallelStyle.EXPERTS and module.stored is FP8_TENSOR
-    )
+    return len(scaled) > 1 or (scaled == {False} and module.is_experts and module.stored is FP8_TENSOR)
 
 
 def _obstacle(checkpoint: Checkpoint, module: ModuleSpec, label: str, release: Release, mixed: bool) -> str:

@@ -9,7 +9,7 @@ from ...findings import Finding
 from ...formats import NVFP4, PLAIN, Linear
 from ...hosts.gpus import FP8_SM
 from ...hosts.options.values import Options
-from ...planning.modules import ParallelStyle, group_modules
+from ...planning.modules import group_modules
 from ...planning.plan import Plan
 from ..base import Loader
 from ..trtllm.kv_cache import why_no_fp8
@@ -21,7 +21,7 @@ from .nvfp4 import missing_kernel
 def _sharing_a_scale(checkpoint: Checkpoint) -> Iterator[tuple[Linear, ...]]:
     """The host gives each such group one activation scale: the largest of its members'."""
     for module in group_modules(checkpoint, Options()):
-        if module.style is ParallelStyle.EXPERTS:
+        if module.is_experts:
             yield module.parts[0::3] + module.parts[1::3]
             yield module.parts[2::3]
         else:

@@ -8,7 +8,7 @@ from ...formats import NVFP4, nvfp4
 from ...hosts.capabilities import SINCE
 from ...hosts.gpus import FP8_SM, NVFP4_SM
 from ...hosts.releases import Since
-from ...planning.modules import ModuleSpec, ParallelStyle
+from ...planning.modules import ModuleSpec
 from ...planning.plan import Plan
 from .labelling import best_labelling
 
@@ -61,16 +61,10 @@ def marlin_settings(plan: Plan) -> list[Change]:
         return []
     modules = [module for module in plan.modules if module.runs_as is NVFP4]
     lines = []
-    if target.options.moe_backend != "MARLIN" and any(
-        module.style is ParallelStyle.EXPERTS for module in modules
-    ):
+    if target.options.moe_backend != "MARLIN" and any(module.is_experts for module in modules):
         lines.append(set_option("moe_config.backend", "MARLIN"))
     # A weight-only linear picks its own kernel.
-    linears = (
-        module
-        for module in modules
-        if module.style is not ParallelStyle.EXPERTS and not _is_weight_only(plan, module)
-    )
+    linears = (module for module in modules if not module.is_experts and not _is_weight_only(plan, module))
     if not target.options.marlin_linears and any(linears):
         lines.append(set_option("nvfp4_gemm_config.allowed_backends", "[marlin]"))
     return lines
@@ -88,9 +82,5 @@ def promoted_modules(plan: Plan) -> list[ModuleSpec]:
         for module in plan.modules
         if module.runs_as is NVFP4
         and _is_weight_only(plan, module)
-        and (
-            module.style is ParallelStyle.EXPERTS
-            or module.name == LM_HEAD
-            or (dense and ".mlp." in module.name)
-        )
+        and (module.is_experts or module.name == LM_HEAD or (dense and ".mlp." in module.name))
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...checkpoint.chat_template import ChatStyle
-from ...checks import requests, vision, weights
+from ...checks import requests, weights
 from ...findings import Finding, note, size
 from ...hosts.installed import installed_transformers
 from ...hosts.options.values import Backend, Key
@@ -15,7 +15,7 @@ from ...planning.plan import Check, Plan
 from ...planning.target import Target
 from ..base import Capacity, Deployment, ServingEngine, Tuner
 from ..requests import RecipeRequest, ServingRequest
-from .checks import capacity, drafting, hardware, host, kv_cache, options, parallel, speculation
+from .checks import capacity, drafting, hardware, kv_cache, options, parallel, speculation
 from .installation import hook_findings, transformers_pair
 from .kernels import OUR_KERNELS
 from .kv_cache import asks_for_fp8, may_add_chunks, why_no_fp8
@@ -25,10 +25,7 @@ from .traits import runs_own_model
 from .tuning import HostTuner
 
 HOST_CHECKS = (
-    Check(weights.stored),
-    Check(weights.awq),
-    Check(requests.generation_config, at_load=False),
-    Check(host.supported, at_load=False),
+    Check(hardware.supported, at_load=False),
     Check(hardware.generation, at_load=False),
 )
 READ_HOST_CHECKS = (
@@ -38,7 +35,7 @@ READ_HOST_CHECKS = (
     Check(speculation.saving_states),
     Check(capacity.fit),
     Check(capacity.context, at_load=False),
-    Check(host.byte_order_marks, at_load=False),
+    Check(hardware.byte_order_marks, at_load=False),
     Check(hardware.blocks, at_load=False),
     Check(options.dtype, at_load=False),
     Check(options.graph_padding, at_load=False),
@@ -50,7 +47,7 @@ OUR_MODEL_CHECKS = (
     Check(weights.dequantized),
     Check(weights.not_loaded),
     Check(hardware.four_bit_activations),
-    Check(vision.vision),
+    Check(requests.vision),
     Check(options.geometry),
     Check(kv_cache.unsupported_type, needs_release=True),
     Check(parallel.unsupported, needs_release=True),

@@ -49,7 +49,7 @@ def is_weight_only_nvfp4(checkpoint: Checkpoint, linear: Linear) -> bool:
 def _limits(module: ModuleSpec, target: Target) -> Limits | None:
     if target.backend is Backend.AUTODEPLOY and module.stored not in _ON_AUTODEPLOY:
         return None
-    if module.style is not ParallelStyle.EXPERTS:
+    if not module.is_experts:
         return _LINEARS.get(module.stored)
     if module.stored is FP8_BLOCK and target.options.moe_backend in ("TRTLLM", "DEEPGEMM"):
         return _BLOCK_EXPERTS_ON_SM100
@@ -58,7 +58,7 @@ def _limits(module: ModuleSpec, target: Target) -> Limits | None:
 
 def _fits(checkpoint: Checkpoint, module: ModuleSpec, limits: Limits) -> bool:
     config, rows, columns = checkpoint.config, [rows for rows, _ in module.shapes], module.shapes[0][1]
-    if module.style is ParallelStyle.EXPERTS:
+    if module.is_experts:
         rows = rows[:1]
     elif module.stored is not FP8_BLOCK:
         rows = [sum(rows)]
@@ -73,7 +73,7 @@ def _fits(checkpoint: Checkpoint, module: ModuleSpec, limits: Limits) -> bool:
 
 def _format_obstacle(checkpoint: Checkpoint, module: ModuleSpec, target: Target) -> Obstacle | None:
     if (
-        module.style is ParallelStyle.EXPERTS
+        module.is_experts
         and module.stored is not FP8_BLOCK
         and not all(p.input_scale for p in module.unlike_parts)
     ):
@@ -112,9 +112,7 @@ class HostKernel(Kernel):
         if module.name == LM_HEAD:
             return Obstacle(Reason.UNSUPPORTED, "the host runs lm_head only unquantized")
         limits = _limits(module, target)
-        label = (
-            f"{module.stored.name} experts" if module.style is ParallelStyle.EXPERTS else module.stored.name
-        )
+        label = f"{module.stored.name} experts" if module.is_experts else module.stored.name
         if limits is None:
             return Obstacle(Reason.UNSUPPORTED, f"this backend of the host has no kernel for {label}")
         if target.gpu and target.gpu.sm not in limits.sms:

@@ -10,7 +10,6 @@ from ...checkpoint.chat_template import ChatStyle
 from ...formats import NVFP4
 from ...hosts.options.values import Backend, Options
 from ...planning.memory import Memory
-from ...planning.modules import ParallelStyle
 from ...planning.plan import Plan
 from ...planning.planner import plan_on
 from ...planning.target import Target
@@ -97,9 +96,7 @@ def _tuned(plan: Plan, goal: Goal | None) -> Plan:
     if goal is None or target.backend is not Backend.PYTORCH:
         return plan
     plan = plan.with_options(graph_padding=target.host.safe_graph_padding and options.pp_size == 1)
-    nvfp4_experts = any(
-        module.style is ParallelStyle.EXPERTS and module.runs_as is NVFP4 for module in plan.modules
-    )
+    nvfp4_experts = any(module.is_experts and module.runs_as is NVFP4 for module in plan.modules)
     if runs_own_model(target) and nvfp4_experts and target.gpu and target.gpu.sm in _DATA_CENTRE_BLACKWELL:
         return plan.with_options(moe_backend="CUTEDSL" if options.attention_dp else "TRTLLM")
     return plan

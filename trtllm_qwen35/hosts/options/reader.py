@@ -86,11 +86,9 @@ class OptionReader:
 
     def required(self, kind: _Type, example: object, *key: str) -> Any:
         if self.get(*key) is None:
-            place = self.source.place(*key[:-1])
+            name, place = ".".join(key), self.source.place(*key[:-1])
             self.findings.append(
-                error(
-                    "option-invalid", f"{'.'.join(key)} is not set", set_option(".".join(key), example), place
-                )
+                error("option-invalid", f"{name} is not set", set_option(name, example), place)
             )
         return self.typed(kind, *key)
 
@@ -107,17 +105,9 @@ def _parallelism(read: OptionReader, world_size: int) -> dict[str, Any]:
     expert_tp_size = max(read.typed(_COUNT_OR_UNSET, "moe_tensor_parallel_size") or 0, 0) or tp_size
     if ep_size and tp_size % ep_size:
         message = f"moe_expert_parallel_size {ep_size} does not divide tensor_parallel_size {tp_size}"
-        place = read.source.place("moe_expert_parallel_size")
+        fix = [set_option("moe_expert_parallel_size", tp_size), set_option("tensor_parallel_size", ep_size)]
         read.findings.append(
-            error(
-                "parallel-size",
-                message,
-                [
-                    set_option("moe_expert_parallel_size", tp_size),
-                    set_option("tensor_parallel_size", ep_size),
-                ],
-                place,
-            )
+            error("parallel-size", message, fix, read.source.place("moe_expert_parallel_size"))
         )
     return {
         "tp_size": tp_size,

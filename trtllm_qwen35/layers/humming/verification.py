@@ -16,7 +16,7 @@ from ...checks import check_plan
 from ...findings import Finding, Qwen35Error, Severity, first_few, log, stop_on_errors, warning
 from ...planning.choice import Provider
 from ...planning.humming import SWITCH_OFF, GemmSpec, gemm_specs
-from ...planning.modules import ModuleSpec, ParallelStyle
+from ...planning.modules import ModuleSpec
 from ...planning.plan import Plan
 from ...planning.planner import plan_on, with_scales
 from ...weights.packed import ExpertShard, decoded_expert, decoded_linear
@@ -90,7 +90,7 @@ def _experts_trial(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.d
 @torch.no_grad()
 def fault_of(plan: Plan, spec: ModuleSpec, device: torch.device) -> str:
     """What is wrong with the module's kernels on this device; empty if nothing is."""
-    make_trial = _experts_trial if spec.style is ParallelStyle.EXPERTS else _linear_trial
+    make_trial = _experts_trial if spec.is_experts else _linear_trial
     try:
         gemms = [gemm_for(gemm_spec, getattr(torch, plan.dtype), device) for gemm_spec in gemm_specs(spec)]
         trial = make_trial(plan, spec, Reader(), device)

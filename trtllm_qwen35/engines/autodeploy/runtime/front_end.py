@@ -13,13 +13,7 @@ from ....findings import Finding, error, log, note, warning
 from ....hosts.options.arguments import Arguments
 from ....hosts.options.values import KV, Backend, Key
 from ....planning.plan import Plan
-from ...trtllm.runtime.front_end import (
-    admit,
-    changed_arguments,
-    options_for_workers,
-    plan_here,
-    replaced_features,
-)
+from ...trtllm.runtime import front_end
 from ...trtllm.runtime.llm_api import OurModel, our_model
 from ...trtllm.runtime.model_types import register_model_types
 from ..routing import our_folder
@@ -79,17 +73,17 @@ def _configure(llm: Any, folder: Path, given: Json) -> None:
     known = {k: v for k, v in given.items() if k in LlmArgs.model_fields and k not in (*_PARALLEL, "backend")}
     args = LlmArgs(**known)
     checkpoint = cached_checkpoint(folder, args.model_kwargs)
-    plan, findings = plan_here(checkpoint, Backend.AUTODEPLOY, _arguments(given, args))
-    defaults = admit(plan, [*findings, *_host_findings(args, plan)])
+    plan, findings = front_end.plan_here(checkpoint, Backend.AUTODEPLOY, _arguments(given, args))
+    defaults = front_end.admit(plan, [*findings, *_host_findings(args, plan)])
     register_model_types()
-    given |= changed_arguments(args, ((default.key, default.value) for default in defaults))
+    given |= front_end.changed_arguments(args, ((default.key, default.value) for default in defaults))
     given["max_num_tokens"] = plan.target.options.max_num_tokens
     _size_the_cache(given, args)
-    given["model_kwargs"] = {**args.model_kwargs, factory.OPTIONS_KEY: options_for_workers(plan)}
+    given["model_kwargs"] = {**args.model_kwargs, factory.OPTIONS_KEY: front_end.options_for_workers(plan)}
     given["model_factory"] = factory.NAME
     uses_our_sampler = not plan.target.host.native and not isinstance(llm, DemoLLM)
     if uses_our_sampler:
-        given |= changed_arguments(args, replaced_features(args))
+        given |= front_end.changed_arguments(args, front_end.replaced_features(args))
     llm._qwen35 = OurModel.of(plan, args, uses_our_sampler)
 
 

@@ -12,7 +12,6 @@ from tqdm import tqdm
 from ....findings import first_few, refusal
 from ....layers.humming.modules import HummingExperts, HummingLinear
 from ....planning.choice import Provider
-from ....planning.modules import ParallelStyle
 from ....planning.plan import Plan
 from ....weights.codecs import read_plain
 from ....weights.packed import ExpertShard
@@ -30,7 +29,7 @@ def _tensors(plan: Plan, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor.float() + 1 if centred else tensor
     specs = [spec for spec in plan.modules if spec.kernel.provider is not Provider.HUMMING]
     for spec in tqdm(specs, desc="Loading weights", disable=None):
-        read = expert_tensors if spec.style is ParallelStyle.EXPERTS else linear_tensors
+        read = expert_tensors if spec.is_experts else linear_tensors
         for leaf, tensor in read(plan, spec, reader, device).items():
             yield f"{spec.name}.{leaf}", tensor
 
@@ -40,7 +39,7 @@ def load_humming_modules(model: nn.Module, plan: Plan, device: torch.device) -> 
     reader = Reader()
     for spec in tqdm(plan.modules_of(Provider.HUMMING), desc="Loading packed weights", disable=None):
         module = model.get_submodule(spec.name)
-        if spec.style is ParallelStyle.EXPERTS:
+        if spec.is_experts:
             HummingExperts.load(module, plan, spec, reader, device, ExpertShard())
         else:
             HummingLinear.load(module, plan, spec, reader, device)

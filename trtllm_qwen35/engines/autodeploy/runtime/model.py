@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ....checkpoint.config import LINEAR_ATTENTION, TextConfig
 from ....layers.humming.modules import HummingExperts, HummingLinear
 from ....planning.choice import Provider
-from ....planning.modules import ModuleSpec, ParallelStyle
+from ....planning.modules import ModuleSpec
 from ....planning.plan import Plan
 from ....weights.packed import ExpertShard
 from . import ops, rotary
@@ -36,7 +36,7 @@ class Norm(nn.Module):
 
 
 def _module_for(module: ModuleSpec, dtype: torch.dtype) -> nn.Module:
-    experts = module.style is ParallelStyle.EXPERTS
+    experts = module.is_experts
     if module.kernel.provider is Provider.HUMMING:
         with torch.device("meta"):
             return HummingExperts(module, ExpertShard()) if experts else HummingLinear(module)

@@ -9,22 +9,16 @@ from tensorrt_llm.quantization.mode import QuantAlgo
 
 from ....checkpoint import cached_checkpoint
 from ....checkpoint.config import qwen3_5_folder
+from ....checkpoint.files import find_folder, is_hub_id
 from ....hosts.options.arguments import Arguments
 from ....hosts.options.values import KV, Backend
 from ....layers.tower import tower_class
 from ....planning.plan import Plan
 from ...trtllm.defaults import Default
-from ...trtllm.runtime.front_end import (
-    admit,
-    changed_arguments,
-    options_for_workers,
-    plan_here,
-    replaced_features,
-)
+from ...trtllm.drafting import Drafting, captured_layers, drafting, eagle3_draft
+from ...trtllm.runtime import front_end
 from ...trtllm.runtime.llm_api import OurModel, require_tokenizer
 from .config import ConfigLoader
-from .speculation.front_end import configure as configure_speculation
-from .speculation.front_end import download_draft
 
 
 def read_quantization(original: Callable[..., Any], loader: Any) -> Any:
@@ -35,9 +29,9 @@ def read_quantization(original: Callable[..., Any], loader: Any) -> Any:
 
 
 def _configure(args: Any, plan: Plan, defaults: list[Default]) -> None:
-    changes = [*((default.key, default.value) for default in defaults), *replaced_features(args)]
+    changes = [*((default.key, default.value) for default in defaults), *front_end.replaced_features(args)]
     changes.append(((KV, "dtype"), "fp8" if plan.fp8_kv_cache else "auto"))
-    for name, value in changed_arguments(args, changes).items():
+    for name, value in front_end.changed_arguments(args, changes).items():
         setattr(args, name, value)
     args.quant_config.kv_cache_quant_algo = QuantAlgo.FP8 if plan.fp8_kv_cache else None
     if getattr(args, "build_config", None) is not None:  # 1.2.0rc1 prefers this copy
@@ -45,7 +39,7 @@ def _configure(args: Any, plan: Plan, defaults: list[Default]) -> None:
         args.build_config.max_batch_size = args.max_batch_size
     if args.checkpoint_loader is None and args.checkpoint_format == "HF":
         args.checkpoint_loader = HfCheckpointLoader(
-            config_loader=ConfigLoader(plan.dtype, options_for_workers(plan))
+            config_loader=ConfigLoader(plan.dtype, front_end.options_for_workers(plan))
         )
 
 
@@ -60,11 +54,34 @@ def check_and_configure(original: Callable[..., Any], llm: Any) -> None:
         return
     download_draft(args)  # for a model that has only now been downloaded
     checkpoint = cached_checkpoint(folder, getattr(args, "model_kwargs", None))
-    plan, findings = plan_here(checkpoint, Backend.PYTORCH, Arguments(args))
-    defaults = admit(plan, findings)
+    plan, findings = front_end.plan_here(checkpoint, Backend.PYTORCH, Arguments(args))
+    defaults = front_end.admit(plan, findings)
     if plan.loads_vision:
         tower_class()
     require_tokenizer(args, plan)
     llm._qwen35 = OurModel.of(plan, args)
     _configure(args, plan, defaults)
-    configure_speculation(args, plan)
+    _configure_speculation(args, plan)
+
+
+def download_draft(args: Any) -> None:
+    """Host fault: 1.2.0rc1 keeps a second copy of the draft's name, and takes it only as a folder."""
+    source = getattr(args, "_speculative_model", None)
+    if source and is_hub_id(source):
+        folder = args._speculative_model = str(find_folder(source))
+        args.speculative_config = args.speculative_config.model_copy(update={"speculative_model_dir": folder})
+
+
+def _configure_speculation(args: Any, plan: Plan) -> None:
+    method, config = drafting(plan), args.speculative_config
+    if method not in (Drafting.MTP, Drafting.EAGLE3):
+        return
+    changes: dict[str, Any] = {"max_total_draft_tokens": config.max_draft_len}
+    # With this off, the host would log that it falls back to greedy decoding.
+    changes["allow_advanced_sampling"] = True
+    draft = eagle3_draft(plan)
+    if draft and (layers := captured_layers(plan, draft)):  # the host ignores the draft's own list
+        changes["eagle3_layers_to_capture"] = set(layers)
+    known = {name: value for name, value in changes.items() if name in type(config).model_fields}
+    args.speculative_config = config.model_copy(update=known)
+    vars(args.speculative_config).pop("num_capture_layers", None)  # a cached property

@@ -18,7 +18,7 @@ from ....findings import first_few, refusal
 from ....formats import FP8_BLOCK, TensorInfo
 from ....hosts.patching import HOST_FIX
 from ....planning.choice import Provider
-from ....planning.modules import ModuleSpec, ParallelStyle
+from ....planning.modules import ModuleSpec
 from ....planning.plan import Plan
 from ....weights import repack
 from ....weights.codecs import read_plain
@@ -71,10 +71,10 @@ class _Loader:
     def load_module(self, spec: ModuleSpec) -> None:
         module = self.model.get_submodule(spec.name)
         if spec.kernel.provider is Provider.HUMMING:
-            shard = module.shard if spec.style is ParallelStyle.EXPERTS else self.rank
+            shard = module.shard if spec.is_experts else self.rank
             module.humming.load(module.humming, self.plan, spec, self.reader, current_device(), shard)
             return
-        if spec.style is ParallelStyle.EXPERTS:
+        if spec.is_experts:
             module.load_weights([self._experts(spec)])
             return
         parts = linear_operands(self.plan, spec, self.reader, self.dtype)

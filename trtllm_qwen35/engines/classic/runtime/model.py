@@ -14,7 +14,7 @@ from ....checks import check_plan
 from ....findings import refusal, stop_on_errors
 from ....hosts.patching import replacing
 from ....planning.choice import Provider
-from ....planning.modules import ModuleSpec, ParallelStyle
+from ....planning.modules import ModuleSpec
 from ....planning.plan import Plan
 from ...trtllm.drafting import Drafting, drafting, eagle3_draft
 from .config import QWEN3_NEXT, copy_with, plan_for
@@ -85,7 +85,7 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
             layer.fusion_config.PRE_MOE_FUSION = layer.fusion_config.POST_MOE_FUSION = False
             layer.disable_attn_allreduce = model_config.mapping.tp_size == 1
         for module in plan.modules:
-            if module.style is ParallelStyle.EXPERTS:
+            if module.is_experts:
                 continue
             if module.kernel.provider is Provider.HUMMING:
                 use_humming(self.get_submodule(module.name), module)

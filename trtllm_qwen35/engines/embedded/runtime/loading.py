@@ -13,7 +13,7 @@ from ....formats import Linear
 from ....layers.decoding import DecodingExperts, DecodingLinear
 from ....layers.humming import HummingExperts, HummingLinear
 from ....planning.choice import Provider
-from ....planning.modules import ModuleSpec, ParallelStyle
+from ....planning.modules import ModuleSpec
 from ....planning.plan import Plan
 from ....weights import repack
 from ....weights.codecs import dequantize, read_plain
@@ -69,8 +69,8 @@ class WeightLoader:
         device = self.placement.of(spec.name)
         if spec.kernel.provider is Provider.DECODED:
             parts = [DecodingLinear(part, self.reader, device) for part in spec.parts]
-            return DecodingExperts(parts) if spec.style is ParallelStyle.EXPERTS else parts[0]
-        if spec.style is ParallelStyle.EXPERTS:
+            return DecodingExperts(parts) if spec.is_experts else parts[0]
+        if spec.is_experts:
             experts = HummingExperts(spec, ExpertShard())
             experts.load(experts, self.plan, spec, self.reader, device, ExpertShard())
             return experts
@@ -129,7 +129,7 @@ class WeightLoader:
             if kind == LINEAR_ATTENTION and f"{stem}qkvz.weight" in self.expected:
                 self._load_fused(stem, specs)
         for name, spec in specs.items():
-            if spec.style is ParallelStyle.EXPERTS:
+            if spec.is_experts:
                 self._load_experts(spec)
             elif spec.kernel.keeps_packed:
                 self.model.set_submodule(name, self._module(spec, name))

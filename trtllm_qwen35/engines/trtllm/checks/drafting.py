@@ -73,12 +73,8 @@ def _matches_the_target(plan: Plan, draft: Eagle3Draft) -> Iterator[Finding]:
     config, ranks = plan.checkpoint.config, plan.target.options.tp_size
     for field in ("hidden_size", "vocab_size"):
         if (its := getattr(draft.config, field)) != (ours := getattr(config, field)):
-            yield error(
-                "draft-mismatch",
-                f"the draft's {field} is {its}, and the model's is {ours}",
-                FIX,
-                draft.folder,
-            )
+            message = f"the draft's {field} is {its}, and the model's is {ours}"
+            yield error("draft-mismatch", message, FIX, draft.folder)
     other_ways = [set_option("tensor_parallel_size", max(ranks // 2, 1)), _WITH_MTP, NO_SPECULATION]
     if draft.config.num_attention_heads % ranks or (draft.kv_heads % ranks and ranks % draft.kv_heads):
         message = f"the draft's heads can't be divided among {ranks} ranks"

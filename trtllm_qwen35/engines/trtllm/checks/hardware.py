@@ -1,14 +1,20 @@
-"""The checkpoint's formats against the GPU, and against the number of GPUs."""
+"""Whether this host and GPU can run the model and its formats."""
 
+import codecs
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
-from ....changes import CLASSIC_RELEASE, ON_LLAMA_CPP, set_option
+from ....changes import CLASSIC_RELEASE, ON_LLAMA_CPP, ON_PYTORCH, set_option
+from ....checkpoint import metadata
+from ....checkpoint.chat_template import TEMPLATE_FILE
+from ....checkpoint.files import wrong_encoding
 from ....checkpoint.names import pattern_of
 from ....checks.weights import listed
 from ....findings import Finding, error, first_few, warning
 from ....formats import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, NVFP4
 from ....hosts.gpus import FP8_SM, NVFP4_SM, OLDEST_SM
+from ....hosts.options.values import Backend
 from ....planning.choice import Provider
 from ....planning.kernel import choose_kernel
 from ....planning.modules import ParallelStyle, group_modules
@@ -94,3 +100,24 @@ def four_bit_activations(plan: Plan) -> Iterator[Finding]:
             f"{len(modules) - dynamic} modules have activation scales, and {dynamic} compute them at run time"
         )
         yield warning("w4a4", message, "unset TRTLLM_QWEN35_W4A4 to keep their activations at 16 bits")
+
+
+def supported(plan: Plan) -> Iterator[Finding]:
+    host = plan.target.host
+    if not host.qwen3_next:
+        message = f"{host} lacks the Qwen3-Next layers that Qwen3.5 runs on"
+        yield error("host-unsupported", message, CLASSIC_RELEASE)
+    if plan.target.backend is Backend.AUTODEPLOY and not host.autodeploy:
+        yield error("autodeploy-missing", "this TensorRT-LLM has no AutoDeploy", ON_PYTORCH)
+
+
+def byte_order_marks(plan: Plan) -> Iterator[Finding]:
+    """We skip the mark that some editors write. Transformers and the host fail on it."""
+    names = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+    if runs_own_model(plan.target):
+        names += [metadata.FILE, TEMPLATE_FILE]
+    for file in filter(Path.is_file, map(plan.checkpoint.folder.joinpath, names)):
+        with file.open("rb") as stream:
+            if stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                harm = "would put into each prompt" if file.name == TEMPLATE_FILE else "can't read"
+                yield wrong_encoding(file, f"starts with a byte-order mark, which TensorRT-LLM {harm}")

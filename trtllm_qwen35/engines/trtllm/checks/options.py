@@ -29,11 +29,8 @@ def features(plan: Plan) -> Iterator[Finding]:
         message = "this host can't reuse cached blocks, because it keeps no recurrent state for them"
         yield error("block-reuse", message, set_option("kv_cache_config.enable_block_reuse", False))
     if options.max_beam_width > 1:
-        yield error(
-            "beam-search-unsupported",
-            "this host keeps no recurrent state for beams",
-            set_option("max_beam_width", 1),
-        )
+        message = "this host keeps no recurrent state for beams"
+        yield error("beam-search-unsupported", message, set_option("max_beam_width", 1))
     if options.lora:
         message = (
             "this host would silently ignore LoRA adapters on this model; "
@@ -65,12 +62,8 @@ def batch_limit(plan: Plan) -> Iterator[Finding]:
 
 def dtype(plan: Plan) -> Iterator[Finding]:
     if plan.dtype == "float32":
-        yield error(
-            "option-invalid",
-            "the host's GPU kernels take no float32",
-            set_option("dtype", "bfloat16"),
-            forceable=True,
-        )
+        message = "the host's GPU kernels take no float32"
+        yield error("option-invalid", message, set_option("dtype", "bfloat16"), forceable=True)
 
 
 def graph_padding(plan: Plan) -> Iterator[Finding]:

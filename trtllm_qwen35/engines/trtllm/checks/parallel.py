@@ -42,11 +42,8 @@ def sizes(plan: Plan) -> Iterator[Finding]:
         yield error("parallel-size", message, set_option("moe_expert_parallel_size", 1))
     elif config.moe_intermediate_size % (ranks := options.expert_tp_size):
         message = f"{ranks} ranks do not divide moe_intermediate_size ({config.moe_intermediate_size})"
-        yield error(
-            "parallel-size",
-            message,
-            [set_option("moe_expert_parallel_size", options.tp_size), set_option("tensor_parallel_size", 1)],
-        )
+        fix = [set_option("moe_expert_parallel_size", options.tp_size), set_option("tensor_parallel_size", 1)]
+        yield error("parallel-size", message, fix)
     if options.pp_size > config.num_hidden_layers:
         message = (
             f"pipeline_parallel_size {options.pp_size} is more than the {config.num_hidden_layers} layers"

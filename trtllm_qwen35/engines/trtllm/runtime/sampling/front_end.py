@@ -128,6 +128,10 @@ def prepare_sampling(original: Callable[..., Any], llm: Any, sampling_params: An
         return original(llm, sampling_params)
     chose_the_end = getattr(sampling_params, "end_id", None) is not None
     params = original(llm, copy.copy(sampling_params))  # The caller may use its object again.
+    if split_processors(params.logits_processor)[
+        0
+    ]:  # AutoDeploy's method is the base class's, wrapped again.
+        return params
     if not chose_the_end and not params.ignore_eos:
         _add_stop_tokens(params, model)
     if model.uses_our_sampler:
