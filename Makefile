@@ -14,7 +14,19 @@ LLAMA_CPP := $(if $(shell command -v micromamba),$(STAMPS)/llama.cpp)
 PYTEST := env -u PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX="$(CURDIR)/$(VENV)/pycache" \
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: setup demo test test-full test-gpu lint
+USE_TRANSFORMERS := tests/adapters tests/api/test_agent.py tests/check/test_broken_files.py \
+	tests/engines/test_images.py tests/engines/test_load_model.py tests/formats/test_older_gpus.py \
+	tests/humming/test_embedded.py tests/smoke/test_reply.py
+
+SHARDS := core pytorch autodeploy serving speculation kernels
+SHARD_core := --ignore=tests/host
+SHARD_pytorch := tests/host/pytorch
+SHARD_autodeploy := tests/host/autodeploy
+SHARD_serving := tests/host/serving
+SHARD_speculation := tests/host/speculation
+SHARD_kernels := $(wildcard tests/host/test_*.py)
+
+.PHONY: setup demo test test-host test-compat test-full test-gpu lint
 .NOTPARALLEL:
 
 setup: $(STAMPS)/tests $(OVERLAYS) $(VENV)/overlays/quantizers $(LLAMA_CPP)
@@ -22,16 +34,29 @@ setup: $(STAMPS)/tests $(OVERLAYS) $(VENV)/overlays/quantizers $(LLAMA_CPP)
 demo: $(STAMPS)/package
 	$(BIN)/python examples/demo.py
 
-# Tests marked `host` choose their own Transformers in child processes, so they run once.
 test: setup
 	$(BIN)/python -m tests.fixtures
-	$(PYTEST) -m "not slow and not gpu"
-	PYTHONPATH="$(CURDIR)/$(HOST_OVERLAY)" $(PYTEST) -m "not slow and not gpu and not host"
+	$(PYTEST) -m "not slow and not gpu and not host"
+	@echo "Skipped: TensorRT-LLM's source (make test-host), Transformers 4.57 (make test-compat), slow cases (make test-full) and the GPU (make test-gpu)."
 
-test-full: setup $(MORE_OVERLAYS) $(VENV)/overlays/cuda
+# These choose their own Transformers, in child processes.
+test-host: setup
+	$(BIN)/python -m tests.host
 	$(BIN)/python -m tests.fixtures
-	$(PYTEST) -m "not gpu"
-	PYTHONPATH="$(CURDIR)/$(HOST_OVERLAY)" $(PYTEST) -m "not gpu and not host"
+	$(PYTEST) -m "host and not slow and not gpu"
+
+test-compat: setup
+	$(BIN)/python -m tests.fixtures
+	PYTHONPATH="$(CURDIR)/$(HOST_OVERLAY)" $(PYTEST) -m "not slow and not gpu and not host" $(USE_TRANSFORMERS)
+
+test-full: test test-compat test-host $(addprefix test-full-,$(SHARDS))
+
+# Each shard has slow cases only, and takes at most 30 minutes on two cores.
+test-full-%: setup $(MORE_OVERLAYS) $(VENV)/overlays/cuda
+	$(if $(SHARD_$*),,$(error the shards are: $(SHARDS)))
+	$(if $(filter core,$*),,$(BIN)/python -m tests.host)
+	$(BIN)/python -m tests.fixtures
+	$(PYTEST) -m "slow and not gpu" $(SHARD_$*)
 
 # One process, because the tests share the GPU.
 test-gpu: setup

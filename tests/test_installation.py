@@ -134,6 +134,7 @@ def test_a_hosts_pins_stay(tmp_path, torch, transformers, numpy):
         "gguf": "0.19.0",
         "httpx": "0.27.0",
         "packaging": "23.2",
+        "nvidia_ml_py": "12.535.77",
         "psutil": "5.9.0",
         "pydantic": "2.9.0",
         "cuda_bindings": "12.9.0",

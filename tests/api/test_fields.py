@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from tests.api.support import Dictated, events_of, get, openai_client, post, serving
+from tests.api.test_reply_parser import call
 from tests.fixtures import edited, expected, made
 from trtllm_qwen35 import load_model
+from trtllm_qwen35.api.protocols.responses_request import Item, add_item
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 
 CASE = json.loads((EXAMPLE_MODEL / "answers.json").read_text())[0]
@@ -430,3 +432,51 @@ def test_models(example):
     assert example.models.retrieve("served") == example.models.list().data[0]
     with pytest.raises(openai.NotFoundError):
         example.models.retrieve("other")
+
+
+def test_codexs_namespaces_go_both_ways(dictated):
+    url, model = dictated
+    model.reply = "</think>" + call("goals.create", x="1")
+    function = {
+        "type": "function",
+        "name": "create",
+        "parameters": {"properties": {"x": {"type": "integer"}}},
+    }
+    tools = [
+        {"type": "namespace", "name": "goals", "description": "Goals.", "tools": [function]},
+        {"type": "web_search", "external_web_access": False},
+    ]
+    item = post(url, "responses", input="Hi", tools=tools).json()["output"][-1]
+    assert (item["namespace"], item["name"], item["arguments"]) == ("goals", "create", '{"x": 1}')
+    turns = [{"role": "user", "content": "Hi"}, item]
+    assert post(url, "responses", input=turns, tools=tools).status_code == 200
+    messages = []
+    add_item(messages, Item.model_validate(item))
+    assert messages[0].calls[0].name == "goals.create" and "goals.create" in model.prompt
+    assert post(url, "responses", input="Hi", tools=[{"type": "web_search"}]).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason", "arguments"),
+    [("\n</parameter>", "tool_calls", '{"x": "abc"}'), ("", "stop", '{"x": "abc')],
+)
+def test_a_call_that_the_model_left_unfinished(dictated, ending, reason, arguments):
+    url, model = dictated
+    model.reply = f"</think><tool_call>\n<function=f>\n<parameter=x>\nabc{ending}"
+    function = {"name": "f", "parameters": {"properties": {"x": {"type": "string"}}}}
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "tools": [{"type": "function", "function": function}],
+    }
+    (choice,) = post(url, "chat/completions", **body).json()["choices"]
+    assert choice["finish_reason"] == reason
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == arguments
+    body["messages"] += [choice["message"], {"role": "user", "content": "Go on"}]
+    assert post(url, "chat/completions", **body).status_code == 200
+
+
+def test_half_a_surrogate_pair_in_a_call_is_no_server_error(dictated):
+    url, model = dictated
+    model.reply = '</think><tool_call>{"name": "f", "arguments": {"x": "\\ud83d"}}</tool_call>'
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 200}
+    assert post(url, "messages", **body, tools=[{"name": "f", "defer_loading": True}]).status_code == 200

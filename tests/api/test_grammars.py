@@ -1,7 +1,9 @@
 """What each kind of request lets the model write, on the real xgrammar."""
 
+import itertools
 import json
 import random
+import re
 
 import jsonschema
 import numpy as np
@@ -15,9 +17,10 @@ from trtllm_qwen35.api.grammars import reply_grammar, schema_format
 from trtllm_qwen35.api.reply_parser import ReplyFormat
 from trtllm_qwen35.checkpoint.chat_template import ToolCalls
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
-from trtllm_qwen35.sampling import grammar_checker
+from trtllm_qwen35.sampling import grammar_checker, length_limits
 from trtllm_qwen35.sampling.constraint import ALL_ALLOWED, Constraint, mask_words
 from trtllm_qwen35.sampling.grammar_checker import GrammarChecker, GrammarError
+from trtllm_qwen35.sampling.json_values import BOUNDS, number_pattern
 from trtllm_qwen35.sampling.settings import Sampling
 
 SCHEMA = {
@@ -27,6 +30,7 @@ SCHEMA = {
         "point": {"anyOf": [{"$ref": "#/$defs/Point"}, {"type": "null"}]},
         "code": {"type": "string", "pattern": "^[a-c]{2}$"},
         "flag": {"type": "boolean"},
+        "note": {"type": "string", "maxLength": 7},
     },
     "required": ["mode", "point"],
     "additionalProperties": False,
@@ -70,6 +74,11 @@ def masks_of(constraint, vocabulary, drafts=()):
     masks = np.full((1 + len(drafts), mask_words(vocabulary.size)), ALL_ALLOWED, dtype=np.int32)
     constraint.fill_masks(masks, drafts)
     return np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")[:, : vocabulary.size]
+
+
+def is_allowed(constraint, vocabulary, text):
+    tokens = [*vocabulary.encode(text), vocabulary.stop_tokens[0]]
+    return bool(masks_of(constraint, vocabulary, tokens[:-1])[range(len(tokens)), tokens].all())
 
 
 @pytest.mark.parametrize(
@@ -128,17 +137,110 @@ def masks_of(constraint, vocabulary, drafts=()):
     ],
 )
 def test_what_is_allowed(constraint_of, vocabulary, asked, allowed, forbidden):
-    def is_allowed(text):
-        tokens = [*vocabulary.encode(text), vocabulary.stop_tokens[0]]
-        return bool(
-            masks_of(constraint_of(**asked), vocabulary, tokens[:-1])[range(len(tokens)), tokens].all()
-        )
+    assert [t for t in (*allowed, *forbidden) if is_allowed(constraint_of(**asked), vocabulary, t)] == allowed
 
-    assert [text for text in (*allowed, *forbidden) if is_allowed(text)] == allowed
+
+def numbers():
+    for text in (
+        "0",
+        "0.0",
+        "0.001",
+        "0.5",
+        "0.50",
+        "0.501",
+        "1",
+        "1.0",
+        "1.5",
+        "9",
+        "10",
+        "99.9",
+        "100",
+        "1000.5",
+    ):
+        yield from (text, *[f"-{text}"] * bool(float(text)))
+
+
+@pytest.mark.parametrize("kind", ["number", "integer"])
+def test_the_patterns_of_numbers_agree_with_jsonschema(kind):
+    limits = (None, -100, -1.5, -0.5, 0, 0.001, 0.5, 1, 10, 99.9, 1000)
+    for low, high, lower, upper in itertools.product(limits, limits, BOUNDS[:2], BOUNDS[2:]):
+        schema = {"type": kind} | {
+            key: value for key, value in ((lower, low), (upper, high)) if value is not None
+        }
+        texts = [text for text in numbers() if kind == "number" or "." not in text]
+        validator = jsonschema.Draft202012Validator(schema)
+        valid = [text for text in texts if validator.is_valid(json.loads(text))]
+        try:
+            pattern = re.compile(number_pattern(schema))
+        except ValueError:
+            assert not valid, schema
+        else:
+            assert list(filter(pattern.fullmatch, (*texts, "01", "1.", "-"))) == valid, schema
+
+
+STRING = {"type": "string"}
+TREE = {"type": "array", "items": {"$ref": "#"}}
+
+
+@pytest.mark.parametrize("as_tool", [False, True])
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"type": "number"}, [-0.5, 0, 1e-7, True]),
+        ({"type": "array"}, [[-0.5], 1]),
+        ({"type": "number", "minimum": 0, "maximum": 1}, [0.0, 0.5, 1, 1.555, -0.1]),
+        ({"type": ["number", "null"], "exclusiveMinimum": 0}, [0.5, None, 0]),
+        (STRING | {"minLength": 1}, ['say "hi"', "a\nb", "C:\\x", ""]),
+        (STRING | {"minLength": 2, "maxLength": 5}, ["a", "ab", 'a"é\nb', "France", "Paris", "the capital"]),
+        (STRING | {"pattern": "^.{3}$"}, ["abc", '"""', "é\\a", "ab", "abcd"]),
+        (STRING | {"pattern": "^https://"}, ["https://a.b", "http://a.b"]),
+        (STRING | {"pattern": r"^[^x]\S$|^yes$"}, ['"a', "yes", "xa", "a "]),
+        ({"type": "object", "required": ["a"]}, [{"a": 1}, {}]),
+        ({"type": "object", "propertyNames": STRING, "additionalProperties": STRING}, [{"a": "b"}, {"a": 1}]),
+        (TREE, [[{"v": []}], [[]]]),
+        ({"type": "array", "items": {"$ref": "#/properties/w"}}, [[True], [1]]),
+    ],
+)
+def test_values_are_allowed_exactly_where_jsonschema_allows_them(
+    constraint_of, vocabulary, schema, values, as_tool
+):
+    root = {"type": "object", "properties": {"v": schema, "w": {"type": "boolean"}}, "required": ["v"]}
+    asked = {"output_format": schema_format(root, "")}
+    if as_tool:
+        asked = {"tools": [Tool("f", parameters=root, strict=True)], "tool_choice": "f"}
+    for value in values:
+        text = json.dumps({"v": value}, ensure_ascii=False)
+        if as_tool:
+            text = call("f", v=value if isinstance(value, str) else json.dumps(value))
+        is_valid = jsonschema.Draft202012Validator(root).is_valid({"v": value})
+        assert is_allowed(constraint_of(opened=False, **asked), vocabulary, text) == is_valid, text
+
+
+@pytest.mark.parametrize(
+    ("tool", "allowed", "forbidden"),
+    [
+        (Tool("f", None, {"properties": {"v": STRING | {"format": "date"}}}, True), "2026-01-31", "tomorrow"),
+        (Tool("f", None, {"properties": {"v": STRING}}, True), "a", "a</parameter>\n<parameter=other>\nb"),
+        (
+            Tool("f", None, {"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"v": TREE}}}}, True),
+            "[]",
+            "1",
+        ),
+        (Tool("f", None, {"type": "object"}), "anything", None),
+    ],
+)
+def test_the_parameters_of_forced_calls(constraint_of, vocabulary, tool, allowed, forbidden):
+    for value in filter(None, (allowed, forbidden)):
+        constraint = constraint_of(opened=False, tools=[tool], tool_choice="f")
+        assert is_allowed(constraint, vocabulary, call("f", v=value)) == (value == allowed)
 
 
 @pytest.mark.parametrize("asked", [{"output_format": ANSWER}, {"tools": [STRICT], "tool_choice": "f"}])
-def test_every_walk_through_a_grammar_fits_its_schema(constraint_of, vocabulary, asked):
+@pytest.mark.parametrize("most_trials", [4096, 100])
+def test_every_walk_through_a_grammar_fits_its_schema(
+    constraint_of, vocabulary, monkeypatch, asked, most_trials
+):
+    monkeypatch.setattr(length_limits, "_MOST_TRIALS", most_trials)
     rng = random.Random(0)
     for _ in range(30):
         constraint, tokens = constraint_of(opened=False, **asked), []
@@ -148,7 +250,8 @@ def test_every_walk_through_a_grammar_fits_its_schema(constraint_of, vocabulary,
             )  # Drafts leave no trace.
             tokens.append(int(rng.choice(masks_of(constraint, vocabulary)[0].nonzero()[0])))
             assert constraint.accept(tokens[-1])
-        _, content, calls = parsed(vocabulary.decode(tokens[:-1]), ReplyFormat(tools={"f": SCHEMA}))
+        text = b"".join(map(vocabulary.bytes_of, tokens[:-1])).decode(errors="ignore")
+        _, content, calls = parsed(text, ReplyFormat(tools={"f": SCHEMA}))
         jsonschema.validate(calls[0][1] if "tools" in asked else json.loads(content), SCHEMA)
 
 

@@ -10,6 +10,8 @@ from filelock import FileLock
 
 from tests.fixtures import SHARED, edited, made
 from trtllm_qwen35 import check
+from trtllm_qwen35.commands.recipe import write_recipe
+from trtllm_qwen35.engines.requests import RecipeRequest
 
 CLASSIC, NATIVE = "1.2.1", "1.4.0rc1"
 _TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -72,3 +74,7 @@ def finding(report, code):
     found = [finding for finding in report.findings if finding.code == code]
     assert found, f"no {code} in:\n{report}"
     return found[0]
+
+
+def recipe_text(request, tp_size=None, **wanted):
+    return write_recipe(request, RecipeRequest(gpus=tp_size, **wanted))

@@ -114,3 +114,20 @@ def test_the_hook_is_proved_in_a_child_and_missed_after_pip_target(tmp_path):
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 1
     assert json.loads(done.stdout)["findings"][0]["code"] == "hook-inactive"
+
+
+@pytest.mark.parametrize(
+    ("settings", "engine"),
+    [
+        ({}, "the embedded engine"),
+        ({"trtllm": "1.2.1"}, "TensorRT-LLM 1.2.1"),
+        ({"gpu": "rtx5090"}, "TensorRT-LLM"),
+        ({"gpu": "v100"}, "the embedded engine"),
+        ({"gpu": "v100", "options": "max_batch_size: 2"}, "llama.cpp"),
+    ],
+)
+def test_without_a_host_check_takes_the_engine_of_serve_unless_a_deployment_is_named(
+    tmp_path, settings, engine
+):
+    report = run_check(made("dense-vlm-bf16"), scratch=tmp_path, **{"gpu": None, "trtllm": None} | settings)
+    assert dict(report.summary)["target"].startswith(engine)

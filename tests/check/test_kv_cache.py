@@ -5,9 +5,9 @@ import shlex
 import pytest
 import yaml
 
+from tests.check.support import recipe_text
 from tests.cli.conftest import cli
 from tests.fixtures import edited, made
-from trtllm_qwen35.commands.recipe import write_recipe
 from trtllm_qwen35.engines.requests import ServingRequest
 
 from .support import CLASSIC, NATIVE, codes, finding, run_check
@@ -45,7 +45,7 @@ def test_a_classic_host_takes_16_bits_and_says_so(tmp_path, gpu, whole_prompts, 
 def test_overriding_the_users_own_choice_is_a_warning(tmp_path):
     report = run_check(made(DECLARES_NOTHING), CHUNKED + ASKS, tmp_path)
     assert kv_dtype(report) == "bfloat16" and "kv-cache" in codes(report, "warning")
-    assert finding(report, "kv-cache").fix.startswith("enable_chunked_prefill: false")
+    assert finding(report, "kv-cache").fix.endswith("enable_chunked_prefill: false, and max_seq_len: 8192")
 
 
 def test_other_attention_kernels_keep_fp8(tmp_path):
@@ -97,7 +97,7 @@ def test_a_native_host_that_is_asked_for_fp8(tmp_path):
     ],
 )
 def test_a_recipe_avoids_the_pair(tmp_path, trtllm, gpu, chunks, kv):
-    recipe = write_recipe(ServingRequest(made(DECLARES_FP8), gpu=gpu, trtllm=trtllm))
+    recipe = recipe_text(ServingRequest(made(DECLARES_FP8), gpu=gpu, trtllm=trtllm))
     report = run_check(made(DECLARES_FP8), recipe, tmp_path, gpu=gpu, trtllm=trtllm)
     assert report.ok and codes(report, "warning") <= {"w4a4"}
     assert kv_dtype(report) == kv and yaml.safe_load(recipe)["enable_chunked_prefill"] == chunks

@@ -7,9 +7,9 @@ import pytest
 import torch
 import yaml
 
+from tests.check.support import recipe_text
 from tests.cli.conftest import cli
 from tests.fixtures import edited, made, read_tensors
-from trtllm_qwen35.commands.recipe import write_recipe
 from trtllm_qwen35.engines.native import releases as native_releases
 from trtllm_qwen35.engines.requests import ServingRequest
 from trtllm_qwen35.hosts import capabilities
@@ -52,7 +52,7 @@ def test_early_hosts_lose_the_state_between_chunks(tmp_path, candidate, says):
 def test_a_recipe_chunks_only_where_the_state_lasts(cli, tmp_path, candidate, chunks):
     release = f"1.3.0rc{candidate}"
     assert cli("convert", made("moe-vlm-bf16"), tmp_path / "out", "--trtllm", release).exit_code == 0
-    recipe = write_recipe(ServingRequest(tmp_path / "out", gpu="b200", trtllm=release))
+    recipe = recipe_text(ServingRequest(tmp_path / "out", gpu="b200", trtllm=release))
     assert yaml.safe_load(recipe)["enable_chunked_prefill"] is chunks
 
 
@@ -78,7 +78,7 @@ def test_nvfp4_on_each_gpu(name, gpu, release, severity):
 def test_marlin_is_asked_for_where_the_host_would_not_choose_it(tmp_path):
     folder, target = made("dense-vlm-nvfp4-mlp"), {"gpu": "h100", "trtllm": LATE}
     fix = finding(run_check(folder, **target), "format-needs-gpu").fix
-    for options in (fix, write_recipe(ServingRequest(folder, **target))):
+    for options in (fix, recipe_text(ServingRequest(folder, **target))):
         assert verdict(run_check(folder, options, tmp_path, **target), "format-needs-gpu") is None
 
 

@@ -6,11 +6,11 @@ import re
 import pytest
 import yaml
 
+from tests.check.support import recipe_text
 from tests.cli.conftest import cli  # noqa: F401
 from tests.fixtures import REPOSITORY, SHARED, SHARED_NAMES, made, shared
 from trtllm_qwen35 import open_checkpoint
 from trtllm_qwen35.checkpoint.config import names_qwen3_5
-from trtllm_qwen35.commands.recipe import write_recipe
 from trtllm_qwen35.engines.requests import Goal, ServingRequest
 
 from .shipped import SHIPPED, generated
@@ -89,7 +89,7 @@ def test_nvidias_27b_on_an_rtx_5090_without_humming(pinned, monkeypatch):
     report = run_check(pinned[TWENTY_SEVEN_B])
     assert codes(report) == {"weights-too-large"}
     fix = finding(report, "weights-too-large").fix
-    assert fix.startswith("TRTLLM_QWEN35_HUMMING=1") and "TRTLLM_QWEN35_W4A4=1" in fix and "1.3.0rc25" in fix
+    assert fix.startswith("TRTLLM_QWEN35_HUMMING=1") and "TRTLLM_QWEN35_W4A4=1" in fix
     assert run_check(pinned[TWENTY_SEVEN_B], trtllm="1.3.0rc25").ok
     assert run_check(pinned[TWENTY_SEVEN_B], trtllm=NATIVE).ok
     monkeypatch.setenv("TRTLLM_QWEN35_W4A4", "1")
@@ -132,11 +132,11 @@ def test_the_longest_context_and_largest_batch_are_the_limits(pinned, tmp_path):
 @pytest.mark.parametrize(("trtllm", "wanted"), [(CLASSIC, 105_000), (NATIVE, 90_000)])
 def test_a_recipe_trades_batch_size_for_the_wanted_context(pinned, trtllm, wanted):
     request = ServingRequest(pinned[NINE_B], gpu="rtx5080", trtllm=trtllm)
-    short, long = (yaml.safe_load(write_recipe(request, context=length)) for length in (8192, wanted))
+    short, long = (yaml.safe_load(recipe_text(request, context=length)) for length in (8192, wanted))
     assert (short["max_seq_len"], long["max_seq_len"]) == (8192, wanted)
     assert long["max_batch_size"] < short["max_batch_size"]
     with pytest.raises(RuntimeError, match=r"(?s)context-too-long.*--max_seq_len \d+"):
-        write_recipe(request, context=262_144)
+        recipe_text(request, context=262_144)
 
 
 @pytest.mark.slow
@@ -176,7 +176,7 @@ def test_no_false_alarm_on_any_published_model(tmp_path, name):
     # A native host rightly gets `needs-convert` for a float32 save too.
     in_float32 = open_checkpoint(folder).config.dtype == "float32"
     for trtllm in (CLASSIC,) if mislabelled or in_float32 else (CLASSIC, NATIVE):
-        recipe = write_recipe(ServingRequest(folder, gpu=gpu, trtllm=trtllm), tp_size=ranks)
+        recipe = recipe_text(ServingRequest(folder, gpu=gpu, trtllm=trtllm), tp_size=ranks)
         assert codes(run_check(folder, recipe, tmp_path, gpu=gpu, trtllm=trtllm)) == set()
 
 
@@ -222,8 +222,8 @@ def test_with_no_gpu_or_host_it_says_what_it_left_out(tmp_path, monkeypatch):
     report = run_check(made("dense-vlm-bf16"), options, tmp_path, gpu=None, trtllm=None)
     assert report.ok
     assert [f.fix for f in report.findings if f.code == "not-checked"] == [
-        "name one: --gpu rtx5090",
         "name one: --trtllm 1.2.1",
+        "name one: --gpu rtx5090",
     ]
 
 
@@ -251,7 +251,7 @@ def test_a_shipped_config_is_what_recipe_writes(name):
 )
 def test_a_recipe_for_each_goal_passes(tmp_path, name, gpu, gpus, trtllm, goal):
     (folder,) = skeletons(name)
-    recipe = write_recipe(ServingRequest(folder, gpu=gpu, trtllm=trtllm), tp_size=gpus, goal=goal)
+    recipe = recipe_text(ServingRequest(folder, gpu=gpu, trtllm=trtllm), tp_size=gpus, goal=goal)
     report, options = run_check(folder, recipe, tmp_path, gpu=gpu, trtllm=trtllm), yaml.safe_load(recipe)
     assert report.ok and codes(report, "warning") <= SKELETON_WARNINGS and options["max_seq_len"] >= 8192
     assert (
@@ -266,12 +266,12 @@ def test_a_recipe_for_each_goal_passes(tmp_path, name, gpu, gpus, trtllm, goal):
 
 
 def test_a_recipe_takes_the_fewest_gpus_that_hold_the_model(pinned):
-    recipe = write_recipe(ServingRequest(pinned[TWENTY_SEVEN_B], gpu="rtx5080", trtllm=CLASSIC))
+    recipe = recipe_text(ServingRequest(pinned[TWENTY_SEVEN_B], gpu="rtx5080", trtllm=CLASSIC))
     assert yaml.safe_load(recipe)["tensor_parallel_size"] == 2
 
 
 def test_a_recipe_leaves_shared_memory_to_the_system(pinned, tmp_path):
-    recipe = write_recipe(ServingRequest(pinned[TWENTY_SEVEN_B], gpu="dgxspark", trtllm=CLASSIC))
+    recipe = recipe_text(ServingRequest(pinned[TWENTY_SEVEN_B], gpu="dgxspark", trtllm=CLASSIC))
     options, memory = (
         yaml.safe_load(recipe),
         run_check(pinned[TWENTY_SEVEN_B], recipe, tmp_path).figures["memory"],
@@ -282,5 +282,5 @@ def test_a_recipe_leaves_shared_memory_to_the_system(pinned, tmp_path):
 
 def test_the_bound_is_the_bandwidth_over_what_a_token_reads(pinned):
     """The 27B reads 16.4 GiB for a token: its 18.8 without the embedding. An RTX 4090 has 1008 GB/s."""
-    recipe = write_recipe(ServingRequest(pinned[TWENTY_SEVEN_B], gpu="rtx4090", trtllm=CLASSIC))
+    recipe = recipe_text(ServingRequest(pinned[TWENTY_SEVEN_B], gpu="rtx4090", trtllm=CLASSIC))
     assert f"is {1008e9 / (16.4 * 2**30):.0f} tokens a second for one user" in recipe

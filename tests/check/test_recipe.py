@@ -3,9 +3,9 @@ import shlex
 import pytest
 import yaml
 
+from tests.check.support import recipe_text
 from tests.fixtures import edited, made
 from trtllm_qwen35 import Qwen35Error
-from trtllm_qwen35.commands.recipe import write_recipe
 from trtllm_qwen35.engines.requests import ServingRequest
 
 from .support import NATIVE, THINKING, run_check, with_template
@@ -21,7 +21,7 @@ from .support import NATIVE, THINKING, run_check, with_template
 )
 def test_passes_a_strict_check(tmp_path, trtllm, backend):
     folder = made("dense-vlm-nvfp4-mlp")
-    recipe = write_recipe(ServingRequest(folder, backend, "rtx5090", trtllm), context=3000)
+    recipe = recipe_text(ServingRequest(folder, backend, "rtx5090", trtllm), context=3000)
     report = run_check(folder, recipe, tmp_path, trtllm=trtllm, backend=backend, strict=True)
     assert report.ok, str(report)
     options = yaml.safe_load(recipe)
@@ -35,7 +35,7 @@ def test_passes_a_strict_check(tmp_path, trtllm, backend):
 )
 def test_mtp_is_counted(tmp_path, release, least, most):
     folder = made("dense-vlm-bf16")
-    recipes = (write_recipe(ServingRequest(folder, gpu="b200", trtllm=release), mtp=mtp) for mtp in (0, 3))
+    recipes = (recipe_text(ServingRequest(folder, gpu="b200", trtllm=release), mtp=mtp) for mtp in (0, 3))
     plain, drafting = (
         run_check(folder, recipe, tmp_path, trtllm=release).figures["memory"] for recipe in recipes
     )
@@ -46,8 +46,8 @@ def test_mtp_is_counted(tmp_path, release, least, most):
 def test_mtp_is_written_as_the_host_spells_it_and_refused_where_it_lacks_it():
     folder = made("dense-vlm-bf16")
     with pytest.raises(Qwen35Error, match="speculation-unsupported"):
-        write_recipe(ServingRequest(folder, gpu="b200", trtllm="1.3.0rc15"), mtp=3)
-    assert "num_nextn_predict_layers: 3" in write_recipe(
+        recipe_text(ServingRequest(folder, gpu="b200", trtllm="1.3.0rc15"), mtp=3)
+    assert "num_nextn_predict_layers: 3" in recipe_text(
         ServingRequest(folder, gpu="b200", trtllm="1.2.1"), mtp=3
     )
 
@@ -66,7 +66,7 @@ def test_mtp_is_written_as_the_host_spells_it_and_refused_where_it_lacks_it():
     ],
 )
 def test_a_native_host_gets_the_options_that_requests_need(release, mtp, wanted):
-    text = write_recipe(ServingRequest(made("dense-vlm-bf16"), gpu="b200", trtllm=release), mtp=mtp)
+    text = recipe_text(ServingRequest(made("dense-vlm-bf16"), gpu="b200", trtllm=release), mtp=mtp)
     options = yaml.safe_load(text)
     options |= options.get("speculative_config", {})
     keys = ("guided_decoding_backend", "sampler_type", "generation_config", "enable_penalty")
@@ -79,7 +79,7 @@ def test_the_header_has_the_command_with_parsers_and_switches(tmp_path, monkeypa
     folder = with_template(tmp_path / "my $(model)", THINKING)
     (line,) = [
         line
-        for line in write_recipe(ServingRequest(folder, gpu="b200", trtllm="latest")).splitlines()
+        for line in recipe_text(ServingRequest(folder, gpu="b200", trtllm="latest")).splitlines()
         if "trtllm-serve" in line
     ]
     assert shlex.split(line.removeprefix("#")) == [
@@ -99,7 +99,7 @@ def test_the_header_has_the_command_with_parsers_and_switches(tmp_path, monkeypa
 def test_a_path_cannot_add_options(tmp_path, line_break):
     folder = with_template(tmp_path / f"a{line_break}trust_remote_code: true", THINKING)
     assert "trust_remote_code" not in yaml.safe_load(
-        write_recipe(ServingRequest(folder, gpu="b200", trtllm="1.2.1"))
+        recipe_text(ServingRequest(folder, gpu="b200", trtllm="1.2.1"))
     )
 
 
@@ -109,18 +109,18 @@ def test_a_native_host_gets_no_more_context_than_its_rope_serves(tmp_path):
         made("dense-vlm-bf16"), tmp_path, lambda c: c["text_config"]["rope_parameters"].update(yarn)
     )
     recipes = (
-        write_recipe(ServingRequest(folder, gpu="b200", trtllm=release)) for release in ("1.2.1", NATIVE)
+        recipe_text(ServingRequest(folder, gpu="b200", trtllm=release)) for release in ("1.2.1", NATIVE)
     )
     assert [yaml.safe_load(recipe)["max_seq_len"] for recipe in recipes] == [16384, 4096]
 
 
 def test_gpus_that_do_not_divide_the_heads_become_a_pipeline():
-    recipe = write_recipe(ServingRequest(made("dense-vlm-bf16"), gpu="h100", trtllm="1.2.1"), tp_size=3)
+    recipe = recipe_text(ServingRequest(made("dense-vlm-bf16"), gpu="h100", trtllm="1.2.1"), tp_size=3)
     assert yaml.safe_load(recipe)["pipeline_parallel_size"] == 3
 
 
 def test_a_gpu_that_the_host_does_not_support_gets_a_recipe_for_llama_cpp(tmp_path):
-    recipe = write_recipe(ServingRequest(made("dense-vlm-bf16"), gpu="v100"))
+    recipe = recipe_text(ServingRequest(made("dense-vlm-bf16"), gpu="v100"))
     assert "trtllm-qwen35 serve" in recipe and "--backend llama.cpp" in recipe
     assert run_check(
         made("dense-vlm-bf16"), recipe, tmp_path, gpu="v100", backend="llama.cpp", strict=True

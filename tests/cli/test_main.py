@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import trtllm_qwen35
-from trtllm_qwen35.engines.embedded import launch as serving
 
 
 def test_installed_command_prints_the_version():
@@ -41,7 +40,10 @@ def test_help_imports_no_engine(command):
     ],
 )
 def test_usage_errors(cli, words, reason, monkeypatch):
-    monkeypatch.setattr(serving, "serve_embedded", lambda *_, **__: pytest.fail("a server would start"))
+    monkeypatch.setattr(
+        "trtllm_qwen35.engines.embedded.runtime.server.serve",
+        lambda *_, **__: pytest.fail("a server would start"),
+    )
     result = cli(*words)
     assert result.exit_code == 2
     assert reason in result.stderr.partition("Error:")[2]

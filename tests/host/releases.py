@@ -1,9 +1,20 @@
 """What differs between the host's source trees, where a test must know it before the host is imported."""
 
+import pytest
+
 from tests.host.rig.process import HOST_TRANSFORMERS
 
 # It has neither Qwen3-Next nor the vision tower of Qwen3-VL.
 OLDEST_TRANSFORMERS = "4.56.0"
+
+
+def only_where(question):
+    """Marks a test that means nothing on a tree for which the answer is no. It is not collected there."""
+    return pytest.mark.trees.with_args(question)
+
+
+def except_where(question):
+    return only_where(lambda tree: not question(tree))
 
 
 def _source(tree, path):

@@ -10,13 +10,12 @@ from unittest import mock
 
 import pytest
 
-from tests.check.support import run_check
+from tests.check.support import recipe_text, run_check
 from tests.fixtures import made
 from tests.host import releases
 from tests.host.rig.process import environment
 from tests.host.scenarios import loaded
 from tests.host.speculation import references
-from trtllm_qwen35.commands.recipe import write_recipe
 from trtllm_qwen35.engines.requests import ServingRequest
 from trtllm_qwen35.engines.trtllm.known_keys import keys_of
 from trtllm_qwen35.hosts.capabilities import capabilities_of, probe_host
@@ -109,7 +108,7 @@ def test_shipped_configs_are_accepted(host, file, tmp_path):
 @pytest.mark.parametrize("trtllm", ["1.2.0rc1", "1.2.1", "1.3.0rc6"])
 def test_recipes_for_classic_hosts_are_accepted(host, tmp_path, trtllm, backend):
     folder = made("moe-text-nvfp4")
-    (tmp_path / "opts.yaml").write_text(write_recipe(ServingRequest(folder, backend, "rtx5090", trtllm)))
+    (tmp_path / "opts.yaml").write_text(recipe_text(ServingRequest(folder, backend, "rtx5090", trtllm)))
     _assert_accepted(host, folder, tmp_path / "opts.yaml", backend, hub_cache=tmp_path)
 
 

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.host import rig
+from tests.host import releases, rig
 from tests.host.other_models import make_llama, make_qwen3_next, reference_logits
-from tests.host.releases import quantizes_gated_attention, unaided_transformers
+from tests.host.releases import unaided_transformers
 from tests.host.rig import formats
 from tests.host.rig.engine import Engine
 from tests.host.rig.process import HostProcess, RemoteError, Server
@@ -228,11 +228,10 @@ def test_fp8_cache_and_quantized_attention_output(host, llama, tmp_path, algorit
 
 
 @pytest.mark.parametrize(("sm", "message"), [(120, "Promotion for Float8"), (100, "Fp4QuantizedTensor")])
+@releases.only_where(releases.quantizes_gated_attention)
 def test_host_fault_shows_output_gate_meets_quantized_attention(
     host, tree, qwen3_next, tmp_path, sm, message
 ):
-    if not quantizes_gated_attention(tree):
-        pytest.skip("this release has mended the fault")
     folder, _ = quantize(qwen3_next, tmp_path, "NVFP4")
     with pytest.raises(RemoteError, match=message):
         host.call(prefill_and_decode, folder, "TRTLLM", "fp8", sm=sm)

@@ -44,7 +44,7 @@ def test_the_ranks_experts_add_up_to_the_whole(stand_in, monkeypatch, name, tp_s
     stand_in(86)
     plan = plan_of(name, tp_size=tp_size, ep_size=ep_size)
     module, config = module_of(plan, "experts"), plan.checkpoint.config
-    monkeypatch.setattr(modules, "EXPERT_RUN_BYTES", module.kernel.nbytes(module, plan.dtype) * 9 // 20)
+    monkeypatch.setattr(modules, "EXPERT_RUN_BYTES", module.kernel.nbytes * 9 // 20)
     x, (index, weights) = torch.randn(9, config.hidden_size), routing(9, config.num_experts)
     slices = tp_size // ep_size
     shares = [
@@ -82,16 +82,14 @@ def test_the_plan_counts_the_bytes_that_humming_holds(stand_in, name):
     plan = plan_of(name, backend=Backend.AUTODEPLOY, dtype="bfloat16")
     for module in plan.modules_of(Provider.HUMMING):
         held = sum(tensor.nbytes for tensor in loaded(plan, module).parameters() if tensor.dim() > 1)
-        assert held == module.kernel.nbytes(module, plan.dtype), module.name
+        assert held == module.kernel.nbytes, module.name
 
 
 def test_experts_are_repacked_a_bounded_run_at_a_time(stand_in, monkeypatch):
     stand_in(86)
     plan = plan_of("moe-vlm-recipe")
     module, runs, prepare = module_of(plan, "experts"), [], Gemm.prepare
-    monkeypatch.setattr(
-        modules, "EXPERT_RUN_BYTES", 5 * module.kernel.nbytes(module, plan.dtype) // module.copies
-    )
+    monkeypatch.setattr(modules, "EXPERT_RUN_BYTES", 5 * module.kernel.nbytes // module.copies)
     monkeypatch.setattr(
         Gemm, "prepare", lambda gemm, weights: runs.append(len(weights)) or prepare(gemm, weights)
     )

@@ -54,7 +54,7 @@ def test_on_a_native_host_mtp_needs_its_tensors_and_a_draft_is_not_read():
 
 def test_images_switched_on_where_they_cannot_work():
     assert not found(vision, made(VLM))
-    assert "text-only" in found(vision, made(TEXT))
+    assert "text-only" in found(vision, made(TEXT), Backend.TRANSFORMERS)
     assert "AutoDeploy serves text only" in found(vision, made(VLM), Backend.AUTODEPLOY)
 
 

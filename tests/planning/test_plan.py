@@ -58,7 +58,7 @@ def test_the_hosts_kernel_comes_first_then_humming_then_dequantizing(monkeypatch
         monkeypatch.setenv(f"TRTLLM_QWEN35_{name}", value)
     plan = plan_of(made("dense-vlm-recipe"), sm)
     modules = [module_of(plan, name) for name in ("gate_up_proj", "lm_head", "qkv_proj")]
-    assert [module.kernel.describe(module) for module in modules] == [mlp, head, "host FP8"]
+    assert [module.kernel.label for module in modules] == [mlp, head, "host FP8"]
     assert ("w4a4" in [finding.code for finding in check_plan(plan)]) == (mlp == "host NVFP4")
 
 

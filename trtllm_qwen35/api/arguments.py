@@ -38,7 +38,7 @@ def _literal(text: str) -> tuple[Any, str] | None:
             warnings.simplefilter("ignore")
             value = ast.literal_eval(text.strip())
             if isinstance(value, bool | list | dict | None):
-                return value, to_json(value)
+                return value, to_json(value).encode().decode()  # This refuses half of a surrogate pair.
     return None
 
 

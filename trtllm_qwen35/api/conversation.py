@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pydantic_core
 
@@ -25,9 +25,14 @@ class PastCall(NamedTuple):
 
     @classmethod
     def parse(cls, id_: str, name: str, arguments: str | Json, field: str) -> "PastCall":
-        """Templates go through the arguments one by one."""
+        """Templates go through the arguments one by one.
+
+        A call that was cut short keeps its whole ones.
+        """
         try:
-            parsed = pydantic_core.from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+            parsed: Any = arguments
+            if isinstance(arguments, str):
+                parsed = pydantic_core.from_json(arguments or "{}", allow_partial=True)
             return cls(id_, name, {**parsed})
         except (ValueError, TypeError) as cause:
             raise BadRequest(field, f"the arguments of {name:.100} are not a JSON object") from cause

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..checkpoint.chat_template import ToolCalls
 from ..checkpoint.files import Json
-from ..sampling.grammar_checker import enclosed
-from ..sampling.json_schema import alternatives, as_list, json_format, keywords_not_enforced
+from ..sampling.grammar_formats import bare_pattern, enclosed, limited_text
+from ..sampling.json_schema import alternatives, as_list, json_format, keywords_not_enforced, resolved, within
 from ..sampling.settings import END_THINK, THINK
 from .arguments import ArgumentType, to_json
 from .conversation import Conversation, OutputFormat, Tool, ToolChoice
@@ -20,6 +20,15 @@ from .reply_parser import CALL, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTION,
 ANY_OBJECT = {"type": "object"}
 _ANY_TEXT = {"type": "any_text"}
 _NOTHING = {"type": "grammar", "grammar": 'root ::= ""'}
+_NEWLINE = {"type": "const_string", "value": "\n"}
+_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]\d\d:\d\d)"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
 _BLANK_LINE_AT_MOST = {"type": "regex", "pattern": r"[\n ]{0,2}"}
 _OBJECT_KEYWORDS = ("anyOf", "oneOf", "allOf", "$ref", "patternProperties", "minProperties", "maxProperties")
 
@@ -55,20 +64,26 @@ def _text_without_calls() -> Json:
     return {"type": "grammar", "grammar": "\n".join(rules)}
 
 
+def _line(value: Json) -> Json:
+    return _sequence(value, _NEWLINE)
+
+
 def _bare_strings(schema: Json, strict: bool) -> Iterator[Json]:
-    """The forms of a value that is a string, which an XML call writes without quotes."""
+    """The forms of a value that is a string, which an XML call writes without quotes, and then a newline."""
     if "const" in schema or "enum" in schema:
         for choice in [schema["const"]] if "const" in schema else as_list(schema["enum"]):
             if isinstance(choice, str):
-                yield {"type": "const_string", "value": choice} if choice else _NOTHING
-    elif "string" in as_list(schema.get("type")):
-        if strict and schema.get("pattern"):
-            yield {"type": "regex", "pattern": schema["pattern"]}
-        elif strict and (schema.get("minLength") or "maxLength" in schema):
-            lengths = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
-            yield {"type": "regex", "pattern": rf"[\s\S]{{{lengths}}}"}
-        else:
-            yield _ANY_TEXT
+                yield {"type": "const_string", "value": f"{choice}\n"}
+    elif "string" not in as_list(schema.get("type")):
+        return
+    elif not strict:
+        yield _ANY_TEXT
+    elif pattern := schema.get("pattern") or _FORMATS.get(schema.get("format", "")):
+        yield _line(bare_pattern(pattern))
+    else:
+        start = {"type": "regex", "pattern": rf"[^\x00]{{{schema.get('minLength', 0)}}}[^\x00]"}
+        text = _sequence(start, _ANY_TEXT) if schema.get("minLength") else _ANY_TEXT
+        yield limited_text(schema["maxLength"], text) if "maxLength" in schema else text
 
 
 def _json_values(schema: Json) -> Iterator[Json]:
@@ -83,26 +98,29 @@ def _json_values(schema: Json) -> Iterator[Json]:
 def _parameter(name: str, schema: Any, tool: Tool) -> Json:
     root = tool.parameters or {}
     leaves = list(alternatives(schema, root))
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     values = [value for leaf in leaves for value in _bare_strings(leaf, tool.strict)]
-    values += [json_format(value | definitions) for leaf in leaves for value in _json_values(leaf)]
+    values += [_line(json_format(within(root, value))) for leaf in leaves for value in _json_values(leaf)]
     if not values and not ArgumentType.of(name, root).types:
         is_nested = any("properties" in leaf or "items" in leaf for leaf in leaves)
-        values = [json_format(schema | definitions) if is_nested else _ANY_TEXT]
-    return _either(*(_tag(f"{PARAMETER}{name}>\n", value, f"\n{END_PARAMETER}\n") for value in values))
+        values = [_line(json_format(within(root, schema))) if is_nested else _ANY_TEXT]
+    # Free text ends at the first closing tag, where the parser may end it too.
+    return _line(_either(*(_tag(f"{PARAMETER}{name}>\n", value, END_PARAMETER) for value in values)))
 
 
 def _xml_parameters(tool: Tool) -> Json:
     """The parameters come in the order of the schema."""
-    schema = tool.parameters or {}
+    schema = resolved(tool.parameters or {})
     unsupported = (keyword for keyword in _OBJECT_KEYWORDS if keyword in schema)
     if tool.strict:
         _refuse_keywords(unsupported, "tools")
-    elif next(unsupported, None) or (schema.get("additionalProperties") not in (None, False)):
+    elif next(unsupported, None) or schema.get(
+        "additionalProperties", bool(schema) and "properties" not in schema
+    ):
         return _ANY_TEXT
     properties, required = schema.get("properties") or {}, as_list(schema.get("required"))
     if not isinstance(properties, dict):
         raise BadRequest("tools", f"the properties of {tool.name} are not a JSON object")
+    properties = properties | {name: {} for name in required if name not in properties}
     parameters = {name: _parameter(name, value, tool) for name, value in properties.items()}
     return _sequence(
         *(one if name in required else _either(_NOTHING, one) for name, one in parameters.items())

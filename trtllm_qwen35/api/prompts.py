@@ -14,7 +14,7 @@ from ..checkpoint.files import Json
 from ..checkpoint.generation_config import GenerationConfig
 from ..findings import Qwen35Error
 from ..sampling.grammar_checker import GrammarChecker, GrammarError
-from ..sampling.settings import SETTINGS_WITH_DEFAULTS, Sampling
+from ..sampling.settings import SETTINGS_WITH_DEFAULTS, Grammar, Sampling
 from ..sampling.vocabulary import Vocabulary
 from .conversation import Conversation, Media, OutputFormat, ToolChoice
 from .errors import BadRequest, PromptTooLong, client_message
@@ -159,7 +159,7 @@ class PromptBuilder:
             for index in range(replies.count)
         ]
 
-    def _checked(self, grammar: Json | None, field: str) -> str | None:
+    def _checked(self, grammar: Json | None, field: str) -> Grammar | None:
         try:
             return self._grammars.checked(grammar) if grammar else None
         except GrammarError as cause:
@@ -180,7 +180,9 @@ class PromptBuilder:
         ]
         return Job(request, generations, sum(len(prompt.token_ids) for prompt in prompts))
 
-    def _grammar(self, conversation: Conversation, template: ChatTemplate, rendered: Rendered) -> str | None:
+    def _grammar(
+        self, conversation: Conversation, template: ChatTemplate, rendered: Rendered
+    ) -> Grammar | None:
         if conversation.must_call and not conversation.callable_tools:
             raise BadRequest("tool_choice", "it asks for a tool that is not among the request's tools")
         syntax = template.call_syntax if constrains_calls(conversation) else ToolCalls.NONE

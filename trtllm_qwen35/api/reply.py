@@ -67,11 +67,12 @@ class Reply:
         return Delta(self._index, pieces, output.tokens, self._cached_tokens)
 
     def end(self, pieces: Sequence[Piece] = (), tokens: Sequence[Token] = (), stopped: bool = False) -> Delta:
-        pieces = [*pieces, *self._parser.feed(self._detokenizer.finish(self._may_stop), ended=True)]
+        text = self._detokenizer.finish(self._may_stop)
         stop: str | int | None = self._detokenizer.stop_string
+        pieces = [*pieces, *self._parser.feed(text, ended=True, ends_turn=stopped and not stop)]
         reason = "length"
         if stopped or stop:
-            reason = "tool_calls" if self._parser.calls else "stop"
+            reason = "tool_calls" if 0 < self._parser.calls == self._parser.finished_calls else "stop"
         if tokens and tokens[-1].id in self._request.stop_token_ids:
             stop = stop or tokens[-1].id
         ending = Ending(reason, stop, self._length, self._reasoning_length, self._length / max(self.steps, 1))

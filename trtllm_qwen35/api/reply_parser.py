@@ -91,6 +91,7 @@ class ReplyParser:
         self._reasoning = _Text(Kind.REASONING, self._pieces, strip_start=True)
         self._content = _Text(Kind.CONTENT, self._pieces, strip_start=False)
         self.calls = self.finished_calls = 0
+        self._ends_turn = False
         self.in_reasoning = reply_format.starts_in_reasoning
         self._reading = self._read_reply()
 
@@ -98,8 +99,9 @@ class ReplyParser:
     def wants_no_more(self) -> bool:
         return self._format.one_call and self.finished_calls > 0
 
-    def feed(self, text: str, ended: bool = False) -> list[Piece]:
-        self._buffer, self._ended = self._buffer + text, ended
+    def feed(self, text: str, ended: bool = False, ends_turn: bool = False) -> list[Piece]:
+        """`ends_turn` says that it was the model which ended the reply, and no limit or stop string."""
+        self._buffer, self._ended, self._ends_turn = self._buffer + text, ended, ends_turn
         next(self._reading, None)
         pieces = self._pieces.copy()
         self._pieces.clear()
@@ -195,7 +197,7 @@ class ReplyParser:
             if not (yield from self._read_argument(f"{separator}{to_json(name)}: ", name, parameters)):
                 break
             separator = ", "
-        is_whole = tag in (END_FUNCTION, END_CALL)
+        is_whole = tag in (END_FUNCTION, END_CALL) or (tag is None and self._ends_turn)
         if is_whole or self._format.must_call:
             self._add_arguments("}")
         if tag == END_FUNCTION:
@@ -246,9 +248,9 @@ def _json_call(text: str) -> tuple[str, str] | None:
     try:
         call = json.loads(text)
         name, arguments = call["name"], call.get("arguments", {})
-        return (
-            (name, arguments if isinstance(arguments, str) else to_json(arguments)) if name.strip() else None
-        )
+        arguments = arguments if isinstance(arguments, str) else to_json(arguments)
+        (name + arguments).encode()  # This refuses half of a surrogate pair.
+        return (name, arguments) if name.strip() else None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 

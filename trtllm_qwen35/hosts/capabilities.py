@@ -49,7 +49,7 @@ class HostCapabilities:
     """That op keeps float32. Before, it kept the model's type."""
     autodeploy_moe: bool = _since("1.3.0rc9", "PR 11394, PR 12114")
     """AutoDeploy has a working Qwen3.5 MoE model of its own."""
-    one_draft_length: bool = _since("1.3.0rc9", "NVIDIA's options files for its own Qwen3.5")
+    one_draft_length: bool = _since("1.3.0rc9", "assumed with PR 12242")
     """`max_draft_len` sets the length of every kind of draft, MTP's too."""
     mtp: bool = _since("1.3.0rc16", "PR 12646")
     vision: bool = _since("1.3.0rc21", "PR 14599, PR 15249")

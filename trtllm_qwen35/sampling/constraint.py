@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .length_limits import LengthLimits
 from .settings import END_THINK, THINK, Sampling
 from .vocabulary import VocabularySource, cached_vocabulary
 
@@ -45,7 +46,9 @@ class Constraint:
     def __init__(self, sampling: Sampling, source: VocabularySource) -> None:
         self._sampling, self._source = sampling, source
         self._stop_mask = _mask_of(sampling.stop_tokens, source.size)
-        self._matcher: Any = self._make_matcher(sampling.grammar) if sampling.grammar else None
+        self._matcher: Any = self._make_matcher(sampling.grammar.tag) if sampling.grammar else None
+        limited = sampling.grammar and sampling.grammar.with_length_limits
+        self._limits = LengthLimits(limited, cached_vocabulary(source)) if limited else None
         if sampling.thinking_budget is None:
             self._progress = _Progress(in_reasoning=False)
         else:
@@ -94,8 +97,12 @@ class Constraint:
 
     def accept(self, token: int) -> bool:
         """Returns false, and changes nothing, if the grammar forbids the token."""
-        if self._follows_grammar and not self._matcher.accept_token(token):
-            return False
+        if self._follows_grammar:
+            if not self._matcher.accept_token(token):
+                return False
+            if self._limits and not self._limits.accept(token):
+                self._matcher.rollback(1)
+                return False
         self._progress = self._progress_after(token)
         return True
 
@@ -103,6 +110,8 @@ class Constraint:
         """The grammar has the last word where it allows nothing that the other two want."""
         if self._follows_grammar:
             self._matcher.fill_next_token_bitmask(torch.from_numpy(mask)[None])
+            if self._limits:
+                self._limits.narrow(mask, self._matcher)
         if (forced := self._forced_token()) is not None and _allows(mask, forced):
             mask[:] = _mask_of([forced], self._source.size)
         elif self._progress.length < self._sampling.min_tokens and (mask & ~self._stop_mask).any():
@@ -121,3 +130,5 @@ class Constraint:
         self._progress = before
         if matched:
             self._matcher.rollback(matched)
+            if self._limits:
+                self._limits.rollback(list(drafts[:matched]))

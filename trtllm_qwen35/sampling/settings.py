@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 THINK, END_THINK = "<think>", "</think>"
 SETTINGS_WITH_DEFAULTS = (
@@ -11,6 +12,13 @@ SETTINGS_WITH_DEFAULTS = (
 )
 """`generation_config.json` supplies these where a request leaves them out."""
 _LOWEST_TEMPERATURE = 1e-6
+
+
+class Grammar(NamedTuple):
+    """Structural tags, as `GrammarChecker` returns them."""
+
+    tag: str
+    with_length_limits: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,7 @@ class Sampling:
     """No stop token is chosen before the reply has this many tokens."""
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
-    grammar: str | None = None
-    """A structural tag, as `GrammarChecker` returns it."""
+    grammar: Grammar | None = None
     thinking_budget: int | None = None
     """The reasoning is closed once it has this many tokens."""
     starts_in_reasoning: bool = False

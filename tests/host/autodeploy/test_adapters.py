@@ -62,15 +62,22 @@ def export_bamba():
         return relative_error(graph(**inputs)[0], eager), before == [dict(vars(owner)) for owner in owners]
 
 
+NEEDS_OWN_CONFIG = releases.only_where(releases.has_own_qwen3_next_config)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("transformers", ADAPTED, ids=lambda version: version or "installed")
+@pytest.mark.parametrize(
+    "transformers",
+    [
+        pytest.param(name, marks=[NEEDS_OWN_CONFIG] * (name == releases.OLDEST_TRANSFORMERS))
+        for name in ADAPTED
+    ],
+    ids=lambda version: version or "installed",
+)
 def test_each_transformers(tree, transformers):
     adapted = ADAPTED[transformers]
-    if not releases.has_own_qwen3_next_config(tree):
-        if transformers == releases.OLDEST_TRANSFORMERS:
-            pytest.skip("this release can't be imported under a Transformers so old")
-        if transformers == releases.unaided_transformers(tree):
-            adapted = set()
+    if not releases.has_own_qwen3_next_config(tree) and transformers == releases.unaided_transformers(tree):
+        adapted = set()
     if transformers in DATACLASS_CONFIGS and releases.has_a_config_with_a_mutable_default(tree):
         adapted = adapted | {"mutable defaults"}
     folder = made("moe-vlm-recipe")

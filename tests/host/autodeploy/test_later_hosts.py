@@ -21,7 +21,7 @@ def ours(name):
 
 def state_where_the_host_counts_the_slots():
     sequences = types.SimpleNamespace(max_batch_size=4, max_state_slots=7, device="cpu")
-    return ours("autodeploy.state")._zeros((2, 3), torch.float32, sequences)
+    return ours("autodeploy.runtime.state")._zeros((2, 3), torch.float32, sequences)
 
 
 def test_state_slots(host):
@@ -29,20 +29,22 @@ def test_state_slots(host):
 
 
 def state_from_a_resource_handler():
-    state = ours("autodeploy.state")
+    state = ours("autodeploy.runtime.state")
     sequences = state.attention_interface.SequenceInfo(max_seq_len=8, max_batch_size=6)
     with mock.patch.object(torch, "empty", lambda *shape, **options: torch.full(shape, torch.nan, **options)):
         return state._per_slot(2, 3, dtype=torch.float32).allocate(sequences)
 
 
+@releases.only_where(releases.has_resource_handlers)
 def test_resource_handlers_give_zeros(host, tree):
-    if not releases.has_resource_handlers(tree):
-        pytest.skip("this release has no resource handlers")
     assert torch.equal(host.call(state_from_a_resource_handler), torch.zeros(7, 2, 3))
 
 
 def with_the_hosts_delta_rule(folder):
-    transforms, factory = ours("autodeploy.transforms"), ours("autodeploy.factory").Qwen35Factory(str(folder))
+    transforms, factory = (
+        ours("autodeploy.runtime.transforms"),
+        ours("autodeploy.runtime.factory").Qwen35Factory(str(folder)),
+    )
     optimizer = types.SimpleNamespace(factory=factory)
     with mock.patch.object(transforms.ops, "host_delta_rule_arguments", lambda: ("q", "k", "v", "g", "beta")):
         steps = transforms.add_steps(lambda _, config: list(config), optimizer, {"initialize_cache": {}})
@@ -58,15 +60,14 @@ def slots_cleared_for_the_hosts_ops(folder):
     """A one-token prompt, a longer one and a one-token last chunk, in slots that all hold something."""
     with loaded(folder) as engine, torch.inference_mode():
         engine.step({1: [3, 4, 5]})
-        with mock.patch.object(ours("autodeploy.ops"), "host_delta_rule_arguments", lambda: ("q",)):
+        with mock.patch.object(ours("autodeploy.runtime.ops"), "host_delta_rule_arguments", lambda: ("q",)):
             engine.prepare({2: [6], 1: [7], 3: [8, 9]}, as_context={1})
         states = [cache for name, cache in engine.caches.items() if "qwen35" in name]
         return [[slot for slot, state in enumerate(cache) if not state.any()] for cache in states]
 
 
+@releases.only_where(releases.has_resource_handlers)
 def test_a_one_token_prompt_gets_a_clear_slot_where_the_hosts_ops_run(host, tree):
-    if not releases.has_resource_handlers(tree):
-        pytest.skip("every release with a gated-delta op has resource handlers")
     assert host.call(slots_cleared_for_the_hosts_ops, made("dense-vlm-bf16")) == [[1]] * 6
 
 

@@ -48,9 +48,8 @@ def with_prompts_in_the_order_given(folder):
         return examined(folder, *expected(folder))[0]
 
 
+@releases.only_where(releases.takes_one_token_for_a_decode)
 def test_left_ahead_of_a_longer_one_a_one_token_prompt_misaligns_the_batch(host, tree):
-    if not releases.takes_one_token_for_a_decode(tree):
-        pytest.skip("this release does not tell prompts from decodes by their lengths")
     errors = host.call(with_prompts_in_the_order_given, made("dense-vlm-bf16"))
     assert errors["prefill"] < 1e-4 and not errors["mixed"] < 1e-4
 
@@ -141,9 +140,8 @@ def padded_decode(folder):
         return relative_error(engine.step({1: ids[9:10]})[1], logits[0, 9])
 
 
+@releases.except_where(releases.pads_graphs_with_a_request)
 def test_graph_padding_leaves_waiting_requests_alone(host, tree):
-    if releases.pads_graphs_with_a_request(tree):
-        pytest.skip("this release has mended the fault: its padding rows have a slot of their own")
     assert host.call(padded_decode, made("dense-vlm-bf16")) < 1e-4
 
 

@@ -219,9 +219,8 @@ def test_image_tower_with_a_missing_tensor_stops_only_a_start_that_needs_it(host
 
 
 @pytest.mark.slow
+@releases.only_where(releases.has_own_qwen3_next_config)
 def test_images_under_a_transformers_with_no_tower(tree):
-    if not releases.has_own_qwen3_next_config(tree):
-        pytest.skip("this release can't be imported under a Transformers so old")
     with HostProcess(tree, releases.OLDEST_TRANSFORMERS) as old, pytest.raises(RemoteError, match="too-old"):
         old.call(start, made(VLMS[0]), env=ON)
 

@@ -8,12 +8,12 @@ import httpx
 import pytest
 from tokenizers import Tokenizer
 
+from tests.check.support import recipe_text
 from tests.fixtures import made
 from tests.host.conftest import Server, ServerError
 from tests.host.releases import unaided_transformers
 from trtllm_qwen35 import check
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
-from trtllm_qwen35.commands.recipe import write_recipe
 from trtllm_qwen35.engines.requests import Goal, ServingRequest
 
 OPTIONS = """\
@@ -110,7 +110,7 @@ def test_check_knows_whether_the_host_takes_numbers_in_quotes(tree, tmp_path):
 def test_a_recipe_starts_and_answers(tree, tmp_path, name, goal):
     """For a GPU so small that its caches fit in a test."""
     folder = EXAMPLE_MODEL if name == "example" else made(name)
-    recipe = write_recipe(
+    recipe = recipe_text(
         ServingRequest(folder, gpu="sm120:1.53GiB", trtllm=tree.name), goal=goal, context=512
     )
     assert ("speculative_config" in recipe) == (goal is Goal.LATENCY)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from . import hooks, stubs
+from .kernel import launch
 
 RANK = int(os.environ.get("HOST_RIG_RANK", 0))
 WORLD_SIZE = int(os.environ.get("HOST_RIG_WORLD_SIZE", 1))
@@ -108,9 +109,11 @@ class _Pipeline:
     def __init__(self, world_size, rank):
         assert (world_size, rank) == (WORLD_SIZE, RANK), "NCCL would wait for other ranks"
 
+    @launch("nccl_send")
     def send(self, tensor, rank):
         _send(tensor.clone(), rank)
 
+    @launch("nccl_recv")
     def recv(self, tensor, rank):
         sent = _receive(rank)
         assert (sent.shape, sent.dtype) == (tensor.shape, tensor.dtype), "NCCL would misread this"

@@ -9,6 +9,7 @@ from tests.api.agent import chat
 from tests.fixtures.scripted import scripted
 from tests.host.conftest import Server
 
+pytestmark = pytest.mark.every_tree
 OPTIONS = {
     "max_batch_size": 2,
     "max_num_tokens": 128,

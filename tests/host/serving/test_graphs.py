@@ -3,8 +3,6 @@
 import contextlib
 from unittest import mock
 
-import pytest
-
 from tests.host import releases
 from tests.host.scenarios import serving
 from tests.host.serving import soak
@@ -32,9 +30,8 @@ def _same_as_alone(folder, change=contextlib.nullcontext):
         return [a == b for a, b in zip(together, soak.alone(llm, CROWD), strict=True)]
 
 
+@releases.only_where(releases.gives_padding_rows_free_slots)
 def test_padding_rows_leave_a_half_read_prompt_alone(host, tree, folder):
-    if not releases.gives_padding_rows_free_slots(tree):
-        pytest.skip("padding is turned off on this release")
     assert host.call(_same_as_alone, folder) == [True] * 4
     assert host.call(_same_as_alone, folder, hosts_padding_slots) == [True, True, True, False]
 

@@ -122,6 +122,7 @@ def require_the_embedded_replies(replies):
     ],
     ids=["plain", "mtp", "ngram", "eagle3", "plain, no overlap", "mtp, no overlap or graphs"],
 )
+@pytest.mark.every_tree
 def test_on_the_pytorch_backend(host, method, options):
     require_the_embedded_replies(host.call(_replies, EXAMPLE_SETTINGS.get(method), **options))
 

@@ -10,7 +10,7 @@ from tests.host import releases, scenarios
 from tests.host.autodeploy import scenarios as autodeploy
 from tests.host.serving import soak, workarounds
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
 JOBS = soak.jobs(300)
 CHUNKED = {"max_num_tokens": 32, "enable_chunked_prefill": True, "kv_cache_config": {"tokens_per_block": 16}}
@@ -55,6 +55,13 @@ def run(host, tree, folder):
     )
 
 
+@pytest.mark.every_tree
+def test_a_short_soak(host, tree, folder):
+    server, jobs = ("pytorch", folder, options(tree, "pytorch")), JOBS[:40]
+    assert host.call(_soak, server, host.call(_alone, *server, jobs=jobs), jobs=jobs) == (None, set())
+
+
+@slow
 @pytest.mark.parametrize("backend", OPTIONS)
 def test_each_reply_is_the_one_served_alone(run, backend):
     assert run(backend) == (None, set())
@@ -88,19 +95,21 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("backend", "change", "applies"), FAULTS, ids=[row[1].__name__ for row in FAULTS])
-def test_it_fails_without_each_workaround(run, tree, backend, change, applies):
-    if not applies(tree):
-        pytest.skip("this release has no need of the workaround")
+@slow
+@pytest.mark.parametrize(
+    ("backend", "change"),
+    [pytest.param(*row, marks=releases.only_where(applies), id=row[1].__name__) for *row, applies in FAULTS],
+)
+def test_it_fails_without_each_workaround(run, backend, change):
     difference, _ = run(backend, change)
     print(difference)
     assert difference is not None
 
 
+@slow
+@releases.only_where(releases.takes_one_token_for_a_decode)
 def test_it_fails_with_one_token_prompts_left_in_place(host, tree):
     """The fault spoils attention for a prompt's earlier tokens, which matters only to a later layer."""
-    if not releases.takes_one_token_for_a_decode(tree):
-        pytest.skip("this release has no need of the workaround")
     server, jobs = ("_autodeploy", deep("dense-vlm-bf16"), options(tree, "_autodeploy")), JOBS[:40]
     replies = host.call(_alone, *server, jobs=jobs)
     assert host.call(_soak, server, replies, jobs=jobs)[0] is None

@@ -136,4 +136,4 @@ def state_bytes(llm):
     states = [
         value for value in pools.values() if isinstance(value, torch.Tensor) and value.is_floating_point()
     ]
-    return sum(state.nbytes for state in states) + (method.replay.nbytes if method else 0)
+    return sum(state.nbytes for state in states) + (method.state.replay.nbytes if method else 0)

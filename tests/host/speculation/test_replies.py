@@ -156,8 +156,5 @@ def test_trtllm_serve(tree, tmp_path, method):
             "messages": [{"role": "user", "content": ANSWERS[0]["prompt"]}],
             "max_tokens": 32,
         }
-        with_logprobs = client.post("/v1/chat/completions", json=body | {"logprobs": True})
-        assert with_logprobs.status_code == (200 if method == "ngram" else 400), with_logprobs.text
-        assert method == "ngram" or "logprobs is not available" in with_logprobs.text
-        reply = client.post("/v1/chat/completions", json=body)
-        assert reply.json()["choices"][0]["message"]["content"] == ANSWERS[0]["answer"]
+        reply = client.post("/v1/chat/completions", json=body | {"logprobs": True}).json()["choices"][0]
+        assert reply["message"]["content"] == ANSWERS[0]["answer"] and reply["logprobs"]["content"]

@@ -78,6 +78,8 @@ class ClientTool(Body):
     strict: bool = False
     cache_control: NoEffect = None
     eager_input_streaming: NoEffect = None
+    defer_loading: NoEffect = None
+    """There is no tool search here, so the model sees every tool."""
 
 
 class Choice(Body):

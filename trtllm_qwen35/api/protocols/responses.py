@@ -59,7 +59,7 @@ class Response(Blocks):
             "created_at": int(time.time()),
             "model": service.name,
         }
-        self.blocks = []
+        self.blocks, self._namespaced = [], request.namespaced
         self._logprobs: list[Json] = []
         """Those of all the reply's tokens, which its text carries."""
         self._logprobs_sent = 0
@@ -76,8 +76,8 @@ class Response(Blocks):
             "status": "incomplete" if block.is_cut_short else "completed",
         }
         if block.kind is Kind.CALL:
-            call = {"call_id": f"call_{self._id}_{block.index}", "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call"} | call
+            call = {"call_id": f"call_{self._id}_{block.index}", "arguments": block.text}
+            return item | {"type": "function_call"} | call | self._namespaced(block.name)
         if block.kind is Kind.REASONING:
             part: Json = {"type": "reasoning_text", "text": block.text}
             return item | {"type": "reasoning", "summary": [], "content": [part]}
@@ -98,7 +98,7 @@ class Response(Blocks):
 
     def _closed(self, block: Block) -> Iterator[Json]:
         (prefix, field), item = _TEXT_EVENTS[block.kind], self._item(block)
-        own: Json = {"name": block.name} if block.kind is Kind.CALL else {"logprobs": []}
+        own: Json = self._namespaced(block.name) if block.kind is Kind.CALL else {"logprobs": []}
         yield {"type": f"{prefix}.done", **self._place(block), field: block.text, **own}
         for part in item.get("content", ()):
             yield {"type": "response.content_part.done", **self._place(block), "part": part}
@@ -111,7 +111,7 @@ class Response(Blocks):
 
     def _store(self, body: Json) -> None:
         for item in body["output"]:
-            with contextlib.suppress(BadRequest):  # A call that was cut short can't be shown to the model.
+            with contextlib.suppress(BadRequest):  # A call's arguments may be no JSON object.
                 add_item(self._messages, Item.model_validate(item))
         self._service.responses.add(StoredResponse(body, self._messages))
 

@@ -1,13 +1,14 @@
 """The request of `/v1/responses`, and its items as messages."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from ...checkpoint.files import Json
-from ..conversation import Conversation, Message, OutputFormat, PastCall, ToolChoice
+from ..conversation import Conversation, Message, OutputFormat, PastCall, Tool, ToolChoice
 from ..errors import BadRequest
-from ..fields import Body, ConversationFields, Count, Echoed, NoEffect, TopLogprobs, refused
+from ..fields import Body, ConversationFields, Count, Echoed, NoEffect, ToolName, TopLogprobs, refused
 from ..grammars import ANY_OBJECT, schema_format
 from .openai_parts import Content, Function, FunctionTool, Part, read_content
 
@@ -18,6 +19,22 @@ class FlatTool(Function):
     type: Literal["function"]
 
 
+class Namespace(Body):
+    """The model sees these tools as `namespace.name`."""
+
+    type: Literal["namespace"]
+    name: ToolName
+    description: NoEffect = None
+    tools: list[FlatTool]
+
+
+class OfflineSearch(Body):
+    """Codex offers this by default. It allows a search of OpenAI's own index only, which has nothing here."""
+
+    type: Literal["web_search"]
+    external_web_access: Literal[False]
+
+
 class Item(Echoed):
     """Which of these fields an item has depends on its type."""
 
@@ -26,6 +43,7 @@ class Item(Echoed):
     content: Content | None = None
     call_id: str = ""
     name: str = ""
+    namespace: str = ""
     arguments: str = ""
     output: Content = ""
 
@@ -74,7 +92,8 @@ def add_item(messages: list[Message], item: Item) -> None:
     if last is None or last.role != "assistant" or (item.type == "reasoning" and (last.parts or last.calls)):
         messages.append(last := Message("assistant"))
     if item.type == "function_call":
-        last.calls.append(PastCall.parse(item.call_id, item.name, item.arguments, "input"))
+        name = f"{item.namespace}.{item.name}" if item.namespace else item.name
+        last.calls.append(PastCall.parse(item.call_id, name, item.arguments, "input"))
     elif item.type == "message":
         last.parts += ["\n\n", *parts] if last.parts else parts
     else:
@@ -85,7 +104,7 @@ class ResponsesRequest(ConversationFields):
     input: Annotated[list[Item], Field(min_length=1)] | Annotated[list[Part], Field(min_length=1)] | str
     instructions: str | None = None
     previous_response_id: str | None = None
-    tools: list[FlatTool | FunctionTool] = []
+    tools: list[FlatTool | FunctionTool | Namespace | OfflineSearch] = []
     tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Count | None = None
@@ -112,12 +131,26 @@ class ResponsesRequest(ConversationFields):
         for item in given:
             add_item(messages, item)
 
+    def _functions(self) -> Iterator[Tool]:
+        for tool in self.tools:
+            if isinstance(tool, Namespace):
+                yield from (one.tool()._replace(name=f"{tool.name}.{one.name}") for one in tool.tools)
+            elif not isinstance(tool, OfflineSearch):
+                yield (tool.function if isinstance(tool, FunctionTool) else tool).tool()
+
+    def namespaced(self, name: str) -> Json:
+        """Returns the fields by which a call's item names its function."""
+        for tool in self.tools:
+            if isinstance(tool, Namespace) and name.startswith(f"{tool.name}."):
+                return {"namespace": tool.name, "name": name.removeprefix(f"{tool.name}.")}
+        return {"name": name}
+
     def conversation_of(self, messages: list[Message]) -> Conversation:
         choice = self.tool_choice
         return Conversation(
             [Message("system", [self.instructions]), *messages] if self.instructions else messages,
             "input",
-            tools=[(tool.function if isinstance(tool, FunctionTool) else tool).tool() for tool in self.tools],
+            tools=list(self._functions()),
             tool_choice=ToolChoice(choice) if isinstance(choice, str) else choice.name,
             parallel_calls=self.parallel_tool_calls,
             output_format=self.text.format.output_format(),

@@ -86,7 +86,10 @@ def fit(plan: Plan) -> Iterator[Finding]:
         if needs.workspace_per_sequence:
             message += f" and needs {size(batch * needs.workspace_per_sequence)} during a step"
         message += f"; {size(needs.free)} are free after the weights on {gpu.name}"
-        fix = set_option("max_batch_size", needs.default_batch_size(plan.target.options.max_num_tokens))
+        fix = [set_option("max_batch_size", needs.default_batch_size(plan.target.options.max_num_tokens))]
+        halved = plan_on(plan.engine, plan.checkpoint, plan.target.with_options(state_dtype="bfloat16"))
+        if batch * halved.memory.per_sequence <= needs.free:
+            fix.append(set_option("kv_cache_config.mamba_ssm_cache_dtype", "bfloat16"))
         yield error("state-too-large", message, fix, forceable=True)
 
 

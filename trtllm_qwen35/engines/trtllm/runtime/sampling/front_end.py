@@ -10,7 +10,7 @@ from typing import Any
 from .....checkpoint.files import Json
 from .....findings import refusal
 from .....sampling.json_schema import json_format
-from .....sampling.settings import SETTINGS_WITH_DEFAULTS, Sampling
+from .....sampling.settings import SETTINGS_WITH_DEFAULTS, Grammar, Sampling
 from ..llm_api import OurModel, our_model, pad_bias
 from .attachment import Attachment, split_processors
 
@@ -73,7 +73,7 @@ def _grammar_format(guide: Any) -> Json | None:
     return json.loads(guide.structural_tag)["format"] if guide.structural_tag else None
 
 
-def _sampling_of(params: Any, model: OurModel, grammar: str | None) -> Sampling:
+def _sampling_of(params: Any, model: OurModel, grammar: Grammar | None) -> Sampling:
     given = {
         name: getattr(params, name) for name in SETTINGS_WITH_DEFAULTS if getattr(params, name) is not None
     }
