@@ -29,7 +29,7 @@ SHARD_kernels := $(wildcard tests/host/test_*.py)
 .PHONY: setup demo test test-host test-compat test-full test-gpu lint
 .NOTPARALLEL:
 
-setup: $(STAMPS)/tests $(OVERLAYS) $(VENV)/overlays/quantizers $(LLAMA_CPP)
+setup: $(STAMPS)/tests $(OVERLAYS) $(VENV)/overlays/numpy $(VENV)/overlays/quantizers $(LLAMA_CPP)
 
 demo: $(STAMPS)/package
 	$(BIN)/python examples/demo.py
@@ -93,6 +93,12 @@ $(VENV)/overlays/transformers-%: | $(STAMPS)/torch
 	rm -rf $@.partial
 	$(INSTALL) --no-deps --target $@.partial transformers==$* tokenizers==0.22.1 \
 		huggingface_hub==$(if $(filter 4.%,$*),0.36.0,1.5.0)
+	mv $@.partial $@
+
+# The hosts pin numpy<2, so their processes get it.
+$(VENV)/overlays/numpy: | $(STAMPS)/torch
+	rm -rf $@.partial
+	$(INSTALL) --no-deps --target $@.partial numpy==1.26.4 scipy==1.15.3 opencv-python-headless==4.11.0.86
 	mv $@.partial $@
 
 $(VENV)/overlays/quantizers: tests/formats/requirements.txt | $(STAMPS)/torch

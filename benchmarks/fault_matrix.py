@@ -1,20 +1,26 @@
 """What `smoke --url` makes of honest servers and of planted faults, in BF16, FP8 and NVFP4.
 
-    python -m benchmarks.fault_matrix [BASE]
+    python -m benchmarks.fault_matrix [BASE...] [--formats nvfp4]
 
-BASE is a trained, dense Qwen3.5 of four layers or more in BF16; by default the example model, decoded.
-Run it in a checkout after `make setup`. Targets: 90% of the faults caught, and no false alarm.
+A BASE is a trained, dense Qwen3.5 of four layers or more in BF16; by default the example model, decoded.
+A fine-tune of each is tested too. Run it in a checkout after `make setup`.
+Targets: no fault of 0.1 nats passes, and no honest server fails.
 """
 
 import argparse
+import itertools
 import logging
+import math
 import tempfile
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from tests.smoke.servers import FAULTS, Server, Setup
-from tests.smoke.trained import decoded_example, exported
+from tests.smoke.servers import FAULTS, LAYER_FAULTS, Server, Setup
+from tests.smoke.trained import decoded_example, exported, fine_tuned
+from trtllm_qwen35.commands.smoke import texts
 from trtllm_qwen35.commands.smoke.report import SmokeReport
 
 HONEST = {
@@ -24,46 +30,59 @@ HONEST = {
     "BF16, batches of 5, eager, recurrent prefill": Setup(batch=5, attention="eager", recurrent_prefill=True),
     "BF16, weight-only, FP8 KV cache": Setup(rounds_activations=False, fp8_kv_cache=True),
     "BF16, weight-only, no log-probabilities": Setup(rounds_activations=False, logprobs=False),
+    "BF16, says that it rounds": Setup(says_what_it_rounds=True),
+}
+ROUNDING = {"rounds activations": Setup()}
+FAULTY = {
+    "bf16": {"BF16": Setup()},
+    "fp8": ROUNDING,
+    "nvfp4": ROUNDING | {"weight-only": Setup(rounds_activations=False)},
 }
 
 
-def describe(report: SmokeReport) -> str:
-    """The limit is that of the finest arithmetic that explains the errors. Only the coarsest can fail."""
-    ratios = [
-        one.logprob_error / one.smallest_fault
-        for one in report.agreements
-        if one.logprob_error and one.smallest_fault
-    ]
-    error = f"{max(ratios):7.2f} of the limit" if ratios else "by greedy tokens"
-    cause = "".join(finding.message for finding in report.findings if finding.code == "likely-cause")
-    return f"{report.verdict:7} {error:20} {cause}"
+def outcomes(
+    label: str, folder: Path, faults: dict[str, object], setups: dict[str, Setup]
+) -> Iterator[SmokeReport]:
+    for (name, fault), (kind, setup) in itertools.product(faults.items(), setups.items()):
+        report = Server(folder, setup, fault).smoke()
+        first = report.agreements[0]
+        figures = (
+            f"off by {first.logprob_error or math.nan:.3f}; {first.smallest_fault or math.nan:.3f} would show"
+        )
+        print(f"{label:16} {name:36} {kind:46} {report.verdict:12} {figures}", flush=True)
+        yield report
+
+
+def size_of(folder: Path, fault: object) -> float:
+    """Returns the fault's own error in nats, on a server that rounds nothing else."""
+    report = Server(folder, Setup(rounds_activations=False, says_what_it_rounds=True), fault).smoke()
+    return max(agreement.logprob_error or 0 for agreement in report.agreements)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("base", nargs="?", type=Path)
-    base = parser.parse_args().base
+    parser.add_argument("bases", nargs="*", type=Path)
+    parser.add_argument("--formats", nargs="+", default=["bf16", "fp8", "nvfp4"])
+    arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    torch.set_num_threads(1)  # the models are small
-    passed, caught = [], []
+    torch.set_num_threads(1)  # The models are small.
+    honest, faulty, missed = Counter[str](), Counter[str](), [0.0]
     with tempfile.TemporaryDirectory() as scratch:
-        base = base or decoded_example(Path(scratch, "bf16"))
-        folders = {"bf16": base} | {
-            name: exported(base, name, Path(scratch, name)) for name in ("fp8", "nvfp4")
-        }
-        for name, folder in folders.items():
-            for label, setup in HONEST.items():
-                report = Server(folder, setup).smoke()
-                passed.append(report.ok)
-                print(f"{name:6} honest: {label:45} {describe(report)}", flush=True)
-            for label, fault in FAULTS.items():
-                report = Server(folder, fault=fault).smoke()
-                caught.append(not report.ok and not report.inconclusive)
-                print(f"{name:6} fault:  {label:45} {describe(report)}", flush=True)
-    print(
-        f"{sum(caught)} of {len(caught)} faults caught; "
-        f"{passed.count(False)} false alarms in {len(passed)} honest servers"
-    )
+        bases = arguments.bases or [decoded_example(Path(scratch, "example"))]
+        text = texts.journal(200) + " ".join(texts.PASSAGES) * 5
+        bases += [fine_tuned(base, Path(scratch, f"{base.name}-tuned"), text) for base in bases]
+        for base, name in itertools.product(bases, arguments.formats):
+            label = f"{base.name} {name}"
+            folder = base if name == "bf16" else exported(base, name, Path(scratch, label))
+            honest.update(report.verdict for report in outcomes(label, folder, {"honest": None}, HONEST))
+            for title, fault in (FAULTS | LAYER_FAULTS).items():
+                verdicts = [
+                    report.verdict for report in outcomes(label, folder, {title: fault}, FAULTY[name])
+                ]
+                faulty.update(verdicts)
+                missed += [size_of(folder, fault)] if "passed" in verdicts else []
+    print(f"honest servers: {dict(honest)}\nfaults: {dict(faulty)}")
+    print(f"the largest fault that passed is off by {max(missed):.3f} nats")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from convert_speed import COPY, run
 from synthetic import write_model, write_tokenizer
 from timing import Times, print_machine, print_ratio, print_times
 
+from trtllm_qwen35.checkpoint.cache import cache_folder
 from trtllm_qwen35.commands.selftest.server_process import running
-from trtllm_qwen35.engines.llama_cpp.gguf_cache import cache_folder
 
 CONVERT = "convert --to gguf"
 

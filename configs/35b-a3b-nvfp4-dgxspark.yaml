@@ -1,18 +1,18 @@
 # Qwen3_5MoeForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5, on 1 x DGX Spark (119.0 GiB).
 # The weights take 19.4 GiB a GPU. Memory is computed, not measured.
-# An upper bound from memory bandwidth is 119 tokens a second for one user,
-# and 2,475 in all with a full batch.
+# An upper bound from memory bandwidth is 118 tokens a second for one user,
+# and 1,926 in all with a full batch.
 # Save this as opts.yaml, and run:
 #
 #   trtllm-serve nvidia/Qwen3.6-35B-A3B-NVFP4 --backend pytorch --extra_llm_api_options opts.yaml
 #
 # note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
 
-max_batch_size: 256                   # each reserves 31.4 MiB of state
+max_batch_size: 256                   # each reserves 61.4 MiB of state
 max_seq_len: 262144                   # each token takes 20.0 KiB of bfloat16 KV cache; RoPE serves no more
 max_num_tokens: 8192                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 kv_cache_config:
-  free_gpu_memory_fraction: 0.81      # leaves 16.0 GiB to the system, which shares this memory
-  mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
+  free_gpu_memory_fraction: 0.78      # leaves 16.0 GiB to the system, which shares this memory
+  mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
   enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

@@ -1,7 +1,7 @@
 # Qwen3_5MoeForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5, on 1 x RTX 5090 (31.8 GiB), tuned for latency.
 # The weights take 19.4 GiB a GPU. Memory is computed, not measured.
-# An upper bound from memory bandwidth is 3,129 tokens a second for one user,
-# and 9,488 in all with a full batch, if every draft is accepted.
+# An upper bound from memory bandwidth is 3,086 tokens a second for one user,
+# and 9,109 in all with a full batch, if every draft is accepted.
 # Save this as opts.yaml, and run:
 #
 #   trtllm-serve nvidia/Qwen3.6-35B-A3B-NVFP4 --backend pytorch --extra_llm_api_options opts.yaml
@@ -10,7 +10,7 @@
 #   fix: hf download OWNER/DRAFT
 # note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
 
-max_batch_size: 8                     # each reserves 34.7 MiB of state; few users, so that each is fast
+max_batch_size: 8                     # each reserves 64.7 MiB of state; few users, so that each is fast
 max_seq_len: 262144                   # each token takes 22.0 KiB of bfloat16 KV cache; RoPE serves no more
 max_num_tokens: 2048                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
@@ -19,7 +19,7 @@ cuda_graph_config:
   enable_padding: true                # sizes between two graphs run as one
 kv_cache_config:
   free_gpu_memory_fraction: 0.9       # the rest is for activations
-  mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
+  mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
   enable_block_reuse: false           # this host keeps no recurrent state for cached blocks
 speculative_config:                   # its buffers are counted in the state above
   decoding_type: Eagle                # the same replies in fewer steps

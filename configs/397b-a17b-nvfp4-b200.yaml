@@ -1,7 +1,7 @@
 # Qwen3_5MoeForConditionalGeneration for TensorRT-LLM 1.2.1, pytorch backend, this package's Qwen3.5, on 4 x B200 (178.0 GiB), tuned for throughput.
 # The weights take 55.4 GiB a GPU. Memory is computed, not measured.
-# An upper bound from memory bandwidth is 1,404 tokens a second for one user,
-# and 31,569 in all with a full batch.
+# An upper bound from memory bandwidth is 1,398 tokens a second for one user,
+# and 28,880 in all with a full batch.
 # Save this as opts.yaml, and run:
 #
 #   trtllm-serve nvidia/Qwen3.5-397B-A17B-NVFP4 --backend pytorch --extra_llm_api_options opts.yaml
@@ -10,7 +10,7 @@
 
 tensor_parallel_size: 4               # GPUs that share the weights
 moe_expert_parallel_size: 4           # whole experts on each GPU give larger products
-max_batch_size: 256                   # each reserves 23.3 MiB of state
+max_batch_size: 256                   # each reserves 45.8 MiB of state
 max_seq_len: 262144                   # each token takes 7.5 KiB of FP8 KV cache; RoPE serves no more
 max_num_tokens: 8192                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
@@ -22,5 +22,5 @@ cuda_graph_config:
 stream_interval: 10                   # tokens a streamed event, which spares the CPU
 kv_cache_config:
   free_gpu_memory_fraction: 0.9       # the rest is for activations
-  mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
+  mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
   enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

@@ -8,11 +8,11 @@
 #   fix: name one: --gpu rtx5090
 # note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
 
-max_batch_size: 16                    # each reserves 25.1 MiB of state
+max_batch_size: 16                    # each reserves 49.1 MiB of state
 max_seq_len: 32768                    # each token takes 32.0 KiB of bfloat16 KV cache
 max_num_tokens: 2048                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 kv_cache_config:
   free_gpu_memory_fraction: 0.9       # the rest is for activations
-  mamba_ssm_cache_dtype: bfloat16     # Qwen's configs name float32, which is twice bfloat16
+  mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
   enable_block_reuse: false           # this host keeps no recurrent state for cached blocks

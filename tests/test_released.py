@@ -24,5 +24,7 @@ def test_a_converted_checkpoint_opens_whole(folder):
 def test_a_recipe_passes(recipe):
     _, release, backend = recipe.stem.split("-")
     backend = backend.replace("autodeploy", "_autodeploy")
-    report = check(recipe.with_name("converted"), config=recipe, gpu="b200", trtllm=release, backend=backend)
+    report = check(
+        recipe.with_name("converted"), config=recipe, gpu="rtx5090", trtllm=release, backend=backend
+    )
     assert report.ok, str(report)

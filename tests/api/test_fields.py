@@ -480,3 +480,18 @@ def test_half_a_surrogate_pair_in_a_call_is_no_server_error(dictated):
     model.reply = '</think><tool_call>{"name": "f", "arguments": {"x": "\\ud83d"}}</tool_call>'
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 200}
     assert post(url, "messages", **body, tools=[{"name": "f", "defer_loading": True}]).status_code == 200
+
+
+def test_the_whole_context_of_yarn_is_served(tmp_path):
+    def stretch(config):
+        config["text_config"]["max_position_embeddings"] = 64
+        config["text_config"]["rope_parameters"] |= {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+
+    with serving(edited(made("dense-vlm-bf16"), tmp_path, stretch)) as url:
+        assert post(url, "completions", prompt=[5] * 200, max_tokens=1).status_code == 200
+        (model,) = get(url, "/v1/models").json()["data"]
+    assert model["max_model_len"] == 256 and model["rounding"]["activation_bits"] == 16

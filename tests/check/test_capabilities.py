@@ -65,7 +65,7 @@ def test_files_outrank_the_table_which_fills_in_the_rest(host_with):
 def test_autodeploys_own_gated_delta_op(host_with, gates, float32):
     op = f'@custom_op("auto_deploy::torch_gated_delta_rule")\ndef torch_gated_delta_rule(q, k, v, {gates}):'
     host = host_with("1.2.1", {"_torch/auto_deploy/custom_ops/fla/gated.py": op})
-    assert host.autodeploy_delta_rule and host.autodeploy_float32_state == float32
+    assert host.autodeploy_float32_state == float32
 
 
 def test_a_build_that_has_the_model_before_it_has_the_number(host_with):

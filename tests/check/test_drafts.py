@@ -133,10 +133,7 @@ def test_the_published_draft_fits_its_own_target_only(checked, tmp_path):
     assert codes(checked(speculation, other)) == {"draft-mismatch"}
 
 
-@pytest.mark.slow
-def test_the_27bs_heads_need_a_later_attention_kernel_than_the_first_hosts(checked):
-    (folder,) = skeletons("nvidia-Qwen3.6-27B-NVFP4")
-    assert (
-        "6 query heads" in finding(checked(MTP, folder, trtllm="1.2.0rc1"), "speculation-unsupported").message
-    )
-    assert checked(MTP, folder, trtllm="1.2.0rc1", gpu="b200").ok and checked(MTP, folder).ok
+def test_the_name_eagle3_is_refused_on_1_2(checked):
+    report = checked(EAGLE3 | {"decoding_type": "Eagle3"}, trtllm="1.2.1")
+    assert finding(report, "option-invalid").fix == "speculative_config: {decoding_type: Eagle}"
+    assert "option-invalid" not in codes(checked(EAGLE3 | {"decoding_type": "Eagle3"}, trtllm="1.3.0rc6"))

@@ -17,7 +17,7 @@ from trtllm_qwen35.engines.trtllm import engine
 from trtllm_qwen35.hosts.capabilities import capabilities_of
 from trtllm_qwen35.hosts.releases import Release
 
-from .support import codes, finding, run_check, skeletons
+from .support import finding, run_check, skeletons
 
 SMALL = ["dense-vlm-bf16", "dense-vlm-recipe", "dense-text-fp8-block", "moe-vlm-recipe", "moe-text-fp8"]
 LARGE = ["Qwen3.5-9B+nvfp4-mlp", "nvidia-Qwen3.6-27B-NVFP4"]
@@ -187,8 +187,10 @@ def test_what_would_still_fail_after_the_fixes_is_said(tmp_path):
 def test_no_fix_sets_up_reuse_and_turns_it_off(tmp_path):
     options = "enable_chunked_prefill: true\nkv_cache_config: {enable_block_reuse: true}"
     report = run_check(skeletons(LARGE[1])[0], options, tmp_path, trtllm="latest")
-    assert codes(report) == {"kv-cache-unsupported"}
-    assert not any("snapshot" in found.fix for found in report.findings)
+    assert (
+        finding(report, "block-reuse").fix
+        == "kv_cache_config: {mamba_state_config: {periodic_snapshot_interval: 256}}"
+    )
 
 
 @pytest.mark.parametrize("cache", ["", "kv_cache_config: {dtype: fp8}"])

@@ -1,13 +1,15 @@
 """An FP8 KV cache is used only where the host's attention can read it."""
 
-import shlex
+import shutil
 
 import pytest
 import yaml
 
 from tests.check.support import recipe_text
 from tests.cli.conftest import cli
+from tests.convert.helpers import largest_error
 from tests.fixtures import edited, made
+from trtllm_qwen35 import open_checkpoint
 from trtllm_qwen35.engines.requests import ServingRequest
 
 from .support import CLASSIC, NATIVE, codes, finding, run_check
@@ -67,32 +69,40 @@ def test_fp8_is_not_advised_where_it_cannot_work(tmp_path):
     "options",
     [CHUNKED, "kv_cache_config: {enable_block_reuse: true}", "speculative_config: {decoding_type: MTP}"],
 )
-def test_a_native_host_refuses_the_pair_and_its_fix_works(cli, tmp_path, monkeypatch, options):
-    monkeypatch.chdir(tmp_path)
-    assert run_check(made(DECLARES_FP8), options, tmp_path, trtllm=NATIVE, gpu="b200").ok
+def test_a_native_host_gets_a_16_bit_cache_in_place_of_the_pair(tmp_path, options):
+    assert kv_dtype(run_check(made(DECLARES_FP8), options, tmp_path, trtllm=NATIVE, gpu="b200")) == "fp8"
     report = run_check(made(DECLARES_FP8), options, tmp_path, trtllm=NATIVE)
-    assert codes(report) == {"kv-cache-unsupported"}
-    turn_off, _, command = finding(report, "kv-cache-unsupported").fix.partition("trtllm-qwen35 ")
-    assert (
-        turn_off.startswith(("enable_chunked", "kv_cache_config", "remove speculative"))
-        and run_check(made(DECLARES_FP8), trtllm=NATIVE).ok
-    )
-    words = shlex.split(command)
-    assert "rules out chunked prefill" in cli(*words).output
-    converted = run_check(tmp_path / words[2], options, tmp_path, trtllm=NATIVE)
-    assert converted.ok and kv_dtype(converted) == "bfloat16"
+    assert report.ok and kv_dtype(report) == "bfloat16"
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_convert_links_the_weights_where_only_metadata_changes(cli, tmp_path, shards):
+    source, out = edited(made(DECLARES_FP8), tmp_path / "source", shards=shards), tmp_path / "out"
+    assert "hard links" in cli("convert", source, out, "--trtllm", "latest", "--gpu", "rtx5090").output
+    weights = list(out.glob("*.safetensors"))
+    assert len(weights) == shards and all(file.samefile(source / file.name) for file in weights)
+    shutil.rmtree(source)
+    assert not open_checkpoint(out).metadata.kv_cache and largest_error(out, made(DECLARES_FP8)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "trtllm"),
+    [("dtype: float16\n" + CHUNKED, CLASSIC), ("speculative_config: {decoding_type: MTP}", "1.3.0rc3")],
+)
+def test_hoppers_missing_fp8_kernels(tmp_path, options, trtllm):
+    assert kv_dtype(run_check(made(DECLARES_FP8), options, tmp_path, gpu="h100", trtllm=trtllm)) == "bfloat16"
 
 
 def test_a_native_host_that_is_asked_for_fp8(tmp_path):
     report = run_check(made(DECLARES_NOTHING), CHUNKED + ASKS, tmp_path, trtllm=NATIVE)
-    assert finding(report, "kv-cache-unsupported").fix.endswith("or remove kv_cache_config.dtype")
+    assert finding(report, "kv-cache-unsupported").fix.startswith("remove kv_cache_config.dtype")
 
 
 @pytest.mark.parametrize(
     ("trtllm", "gpu", "chunks", "kv"),
     [
         (CLASSIC, "rtx5090", True, "bfloat16"),
-        (NATIVE, "rtx5090", False, "fp8"),
+        (NATIVE, "rtx5090", True, "bfloat16"),
         (NATIVE, "b200", True, "fp8"),
     ],
 )
@@ -118,4 +128,4 @@ def test_stored_scales_are_counted_beside_rope_frequencies(tmp_path):
             ][0].clone()
 
     report = run_check(edited(made(DECLARES_FP8), tmp_path, tensors=add))
-    assert "none of the 2 stored" in finding(report, "kv-cache").message
+    assert "the stored scales" in finding(report, "kv-cache").message

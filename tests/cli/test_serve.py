@@ -13,6 +13,7 @@ import pytest
 from tests.check.fake_nvml import write_nvml
 from tests.check.support import THINKING, with_template
 from tests.fixtures import made
+from trtllm_qwen35 import open_checkpoint
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.engines.embedded.runtime import server
 
@@ -87,7 +88,10 @@ def test_a_native_host_gets_parsers_and_a_copy_of_the_options_with_what_requests
     flags, _ = handed_over(with_template(tmp_path / "model", THINKING), "--config", file)
     assert flags[2:6] == ["--reasoning_parser", "nano-v3", "--tool_parser", "qwen3_coder"]
     assert flags[-2] == "--extra_llm_api_options" and file.read_text() == "sampler_type: auto\n"
-    assert Path(flags[-1]).read_text() == "guided_decoding_backend: xgrammar\nsampler_type: auto\n"
+    assert Path(flags[-1]).read_text() == (
+        "guided_decoding_backend: xgrammar\nkv_cache_config:\n  mamba_ssm_cache_dtype: "
+        "float32\nsampler_type: auto\n"
+    )
 
 
 def test_media_flags_reach_our_routes_and_are_refused_for_others(fake_host, tmp_path):
@@ -189,3 +193,15 @@ def test_embedded_engine_beside_a_host_reports_the_hosts_flags(cli, fake_host, e
     assert cli("serve", "example", *words, "--host", "127.0.0.1", "--port", 9).exit_code == 0
     assert embedded_starts == [(str(EXAMPLE_MODEL), "127.0.0.1", 9, None)]
     assert "ignores TensorRT-LLM's flags: --trust_remote_code, --config, --tp_size" in caplog.text
+
+
+def test_a_native_host_gets_a_view_that_asks_for_no_fp8_cache(fake_host, tmp_path, monkeypatch):
+    make_native(fake_host, "1.4.0rc1")
+    install_gpu(fake_host, "12.0")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    source = made("dense-vlm-recipe")
+    words = json.loads(subprocess.run([*SERVE, source], input="", capture_output=True).stdout)["words"]
+    view = Path(words[0])
+    assert view.name == source.name and view.is_relative_to(tmp_path) and "--enable_chunked_prefill" in words
+    assert (view / "model.safetensors").samefile(source / "model.safetensors")
+    assert open_checkpoint(source).metadata.kv_cache == "FP8" and not open_checkpoint(view).metadata.kv_cache

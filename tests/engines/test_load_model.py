@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.fixtures import NAMES, SHARED_NAMES, edited, expected, made, relative_error, shared
+from tests.fixtures.slow_heads import PROMPT, long_reply, slow_heads
 from trtllm_qwen35 import Qwen35Error, load_model
 
 CHECKPOINTS = [(made, name) for name in NAMES] + [(shared, name) for name in SHARED_NAMES]
@@ -73,3 +74,14 @@ def test_an_extra_tensor_stops_the_load_unless_forced(tmp_path, monkeypatch):
         load_model(folder)
     monkeypatch.setenv("TRTLLM_QWEN35_FORCE", "1")
     assert load_model(folder).config.num_hidden_layers == 4
+
+
+def test_the_state_of_a_bf16_model_does_not_drift_over_a_long_reply(tmp_path):
+    ids = torch.tensor([long_reply(folder := slow_heads(tmp_path))])
+    model, cache, rows = load_model(folder, torch.bfloat16), None, []
+    with torch.no_grad():
+        wanted, peer = (one(ids).logits[0, -16:] for one in (load_model(folder, torch.float32), model))
+        for tokens in (ids[:, :PROMPT], *ids[:, PROMPT:].split(1, dim=1)):
+            output = model(tokens, past_key_values=cache, use_cache=True)
+            cache, rows = output.past_key_values, [*rows[-15:], output.logits[0, -1]]
+    assert relative_error(torch.stack(rows), wanted) < 2 * relative_error(peer, wanted)

@@ -25,7 +25,7 @@ AMPERE = {"rig": {"sm": 86}}
 
 def rig_for(name):
     """Of these formats, the host has only INT4 on Ampere, and not that on Blackwell."""
-    specs = group_modules(open_checkpoint(folder_of(name)), Backend.PYTORCH, Options())
+    specs = group_modules(open_checkpoint(folder_of(name)), Options())
     return {"sm": 120 if any(spec.stored is INT4 for spec in specs) else 86}
 
 
@@ -34,7 +34,7 @@ def case(*values):
 
 
 def quantized_modules(folder, backend):
-    specs = group_modules(open_checkpoint(folder), backend, Options())
+    specs = group_modules(open_checkpoint(folder), Options(), fuses=backend is Backend.PYTORCH)
     return {pattern_of(spec.name) for spec in specs if spec.stored is not PLAIN}
 
 

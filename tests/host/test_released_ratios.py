@@ -50,10 +50,9 @@ def test_logits(host, folder):
 
 @pytest.mark.parametrize("method", ["mtp", "eagle3", "ngram"])
 def test_each_draft_method_gives_the_plain_replies(host, folder, plain, method):
-    assert host.call(probes.replies, folder, references.settings_of(method, 3), env=FORCE) == plain
+    assert host.call(probes.replies, folder, references.settings_of(method, 3)) == plain
 
 
-FORCE = {"TRTLLM_QWEN35_FORCE": "1"}
 SIZES = {"dtype": "float32", "max_seq_len": 128, "max_num_tokens": 128, "max_batch_size": 4}
 FP8_AND_MTP = {"speculative_config": probes.mtp(2), "kv_cache_config": {"dtype": "fp8"}}
 
@@ -88,13 +87,16 @@ def _workers_plan(folder, backend, options, sm):
     [
         ("pytorch", FP8_AND_MTP),
         ("pytorch", {"enable_chunked_prefill": True, "max_num_tokens": 64}),
-        ("_autodeploy", {}),
+        (
+            "_autodeploy",
+            {"attn_backend": "flashinfer", "kv_cache_config": {"free_gpu_memory_fraction": 0.01}},
+        ),
     ],
 )
 def test_a_workers_plan_is_the_one_that_check_made(host, tree, folder, backend, options):
-    """A worker that was not told of the FP8 cache refused the first of these, which `check` had passed."""
+    """A worker that is not told of the cache or the step plans the first two otherwise."""
     options = SIZES | options
-    given = options | ({"attn_backend": "TRTLLM"} if backend == "pytorch" else {})
+    given = options | {"attn_backend": "TRTLLM"} if backend == "pytorch" else options
     request = ServingRequest(
         folder, backend, "sm90:32GiB", tree.name, parse_options(yaml.safe_dump(given), "o.yaml")
     )

@@ -1,5 +1,6 @@
 """A NaN fails every comparison, wherever it stands among the errors."""
 
+import importlib
 import math
 
 import pytest
@@ -39,3 +40,11 @@ def test_extremes_keep_a_nan(errors):
 
 def test_extremes():
     assert (smallest([0.2, 0.1, 0.3]), largest([0.2, 0.3, 0.1])) == (0.1, 0.3)
+
+
+def _numpy_version():
+    return importlib.import_module("numpy").__version__
+
+
+def test_the_host_has_the_numpy_that_it_pins(host):
+    assert host.call(_numpy_version).startswith("1.")

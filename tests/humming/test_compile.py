@@ -14,7 +14,7 @@ COMPILER = Path(sys.prefix, "overlays", "cuda")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", [75, 86, 89, 90, 120])
+@pytest.mark.parametrize("sm", [75, 80, 86, 89, 90, 100, 103, 120, 121])
 def test_every_format_compiles(sm, tmp_path, monkeypatch):
     if not COMPILER.is_dir():
         pytest.skip("the packages in tests/humming/requirements.txt are not installed")

@@ -1,6 +1,7 @@
 """The check at load: a wrong kernel is found, and replaced or refused."""
 
 import sys
+from unittest import mock
 
 import humming.ops
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from tests.fixtures import expected
 from trtllm_qwen35 import Qwen35Error
-from trtllm_qwen35.layers.humming import HummingLinear, verified
+from trtllm_qwen35.layers.humming import HummingLinear, verification, verified
 from trtllm_qwen35.layers.humming.gemm import gemm_for
 from trtllm_qwen35.planning.choice import Provider
 from trtllm_qwen35.planning.humming import gemm_specs
@@ -133,3 +134,11 @@ def test_honest_rounding_passes_and_every_kernel_is_compiled(stand_in, capsys, n
         gemm_for(gemm_spec, getattr(torch, dtype), CPU).layer_config for gemm_spec in used
     }
     assert ("Compiling and checking" in capsys.readouterr().err) == bool(used)
+
+
+def test_hummings_advice_to_replace_torch_is_not_passed_on(stand_in, monkeypatch, caplog):
+    stand_in(120)
+    failure = RuntimeError("No CUDA toolkit: pip install humming-kernels[cu13]")
+    monkeypatch.setattr(verification, "gemm_for", mock.Mock(side_effect=failure))
+    verification.verified(plan_of("dense-vlm-recipe"), lambda _: torch.device("cpu"))
+    assert "cuda-toolkit[" in caplog.text and "[cu13]" not in caplog.text

@@ -6,8 +6,9 @@ import pytest
 
 from tests.fixtures import edited, made
 from trtllm_qwen35 import check, open_checkpoint
+from trtllm_qwen35.checkpoint.cache import cache_folder
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
-from trtllm_qwen35.engines.llama_cpp.gguf_cache import cache_folder, cached_gguf
+from trtllm_qwen35.engines.llama_cpp.gguf_cache import cached_gguf
 
 
 def by_code(report):

@@ -217,17 +217,31 @@ def native_llm(tmp_path, monkeypatch):
     host = types.SimpleNamespace(__path__=[str(tmp_path / "host")])
     monkeypatch.setitem(sys.modules, "tensorrt_llm", host)
     monkeypatch.setitem(sys.modules, "tensorrt_llm.llmapi.llm", types.SimpleNamespace(BaseLLM=BaseLLM))
+    arguments = types.SimpleNamespace(KvCacheConfig=types.SimpleNamespace)
+    monkeypatch.setitem(sys.modules, "tensorrt_llm.llmapi.llm_args", arguments)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     register_pytorch()
     return BaseLLM
 
 
+def test_a_native_host_keeps_a_float32_state_unless_the_user_chose(native_llm):
+    def state(**arguments):
+        return native_llm(made("dense-vlm-bf16"), **arguments).arguments[1]["kv_cache_config"]
+
+    assert state().mamba_ssm_cache_dtype == "float32"
+    assert state(kv_cache_config={"dtype": "auto"}) == {"dtype": "auto", "mamba_ssm_cache_dtype": "float32"}
+    assert state(kv_cache_config={"mamba_ssm_cache_dtype": "bfloat16"}) == {
+        "mamba_ssm_cache_dtype": "bfloat16"
+    }
+
+
 def test_a_native_host_logs_the_command_and_is_otherwise_left_alone(native_llm, caplog, tmp_path):
     caplog.set_level(logging.INFO)
-    assert native_llm(made("dense-vlm-recipe"), backend="pytorch").arguments[1] == {"backend": "pytorch"}
+    assert native_llm(made("dense-vlm-recipe"), backend="pytorch").arguments[0] == made("dense-vlm-recipe")
     native_llm(tmp_path)
     native_llm(made("dense-text-fp8"), backend="_autodeploy")
     assert caplog.messages == []
-    assert native_llm(model=str(made("dense-text-fp8"))).arguments == (str(made("dense-text-fp8")), {})
+    assert native_llm(model=str(made("dense-text-fp8"))).arguments[0] == str(made("dense-text-fp8"))
     assert caplog.messages == [str(replace(findings(made("dense-text-fp8"), 22)[0], forceable=False))]
     native_llm(edited(made("dense-vlm-bf16"), tmp_path / "broken", tensors=drop("A_log")))
     assert "tensor-missing" in caplog.messages[-1]

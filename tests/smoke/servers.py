@@ -11,6 +11,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 from tests.fixtures import read_tensors
 from tests.host.rig import formats
 from trtllm_qwen35 import load_model, open_checkpoint
+from trtllm_qwen35.api.generator import Rounding
+from trtllm_qwen35.commands.smoke.arithmetic import Arithmetic, fewest_bits
 from trtllm_qwen35.commands.smoke.prompts import Prompter
 from trtllm_qwen35.commands.smoke.replies import Answer, Token
 from trtllm_qwen35.commands.smoke.server import prove_server
@@ -29,6 +31,8 @@ class Setup:
     """Where the checkpoint has scales for them."""
     fp8_kv_cache: bool = False
     logprobs: bool = True
+    says_what_it_rounds: bool = False
+    """As this package's own servers do."""
 
 
 def _fp8(x, scale=1.0):
@@ -172,6 +176,20 @@ FAULTS = {
     "A_log not loaded": _edit("A_log", torch.zeros_like),
 }
 """Each changes a model, and may return a patch to generate under."""
+_OUTPUTS = {"MLP": r"mlp\.down_proj", "mixer": r"(out|o)_proj"}
+LAYER_FAULTS = {
+    f"layer {layer}: {block} {label}": _edit(rf"layers\.{layer}\..*{pattern}", change)
+    for layer in range(4)
+    for block, pattern in _OUTPUTS.items()
+    for label, change in (
+        ("x 2", lambda w: 2 * w),
+        ("x 0.5", lambda w: w / 2),
+        ("half lost", _first_rank_only),
+    )
+} | {
+    f"layer {layer}: {name} x 2": _edit(rf"layers\.{layer}\..*{name}", lambda w: 2 * w)
+    for layer, name in ((0, "gate_proj"), (2, "gate_proj"), (1, "in_proj_z"), (3, "q_proj"), (3, "v_proj"))
+}
 
 
 class Server:
@@ -193,14 +211,25 @@ class Server:
             )
         if self.setup.rounds_activations:
             _round_activations(self.model, folder)
-        self.replies, short = {}, self.prompter.short(DEFAULT_PROMPT)
+        self.replies, self._patches = {}, list(filter(None, patches))
+        self.rounding = None
+        if self.setup.says_what_it_rounds:
+            bits = (
+                16
+                if not self.setup.rounds_activations
+                else fewest_bits(Arithmetic.ACTIVATIONS, self.checkpoint)
+            )
+            self.rounding = Rounding(bits, 8 if self.setup.fp8_kv_cache else 16)
+        self._answer(self.prompter.short(DEFAULT_PROMPT), self.setup.batch, DEFAULT_MAX_TOKENS)
+        self._answer(self.prompter.long(long_prompt), 1, 8)
+
+    @torch.no_grad()
+    def _answer(self, prompts, batch, max_tokens):
         with contextlib.ExitStack() as stack:
-            for patch in filter(None, patches):
+            for patch in self._patches:
                 stack.enter_context(patch)
-            for start in range(0, len(short), self.setup.batch):
-                self._generate(short[start : start + self.setup.batch], DEFAULT_MAX_TOKENS)
-            for prompt in self.prompter.long(long_prompt):
-                self._generate([prompt], 8)
+            for start in range(0, len(prompts), batch):
+                self._generate(prompts[start : start + batch], max_tokens)
 
     def _generate(self, prompts, max_tokens):
         width = max(len(prompt.ids) for prompt in prompts)
@@ -226,6 +255,9 @@ class Server:
             self.replies[prompt.text] = listed[:end]
 
     def complete(self, text, max_tokens, **_):
+        if text not in self.replies:
+            unanswered = [prompt for prompt in self.prompter.further() if prompt.text not in self.replies]
+            self._answer(unanswered[:32], 32, DEFAULT_MAX_TOKENS)
         tokens = tuple(self.replies[text][:max_tokens])
         ids = tuple(token.id for token in tokens)
         finish = "stop" if ids[-1] in self.prompter.stops else "length"

@@ -1,6 +1,7 @@
 """`smoke --url` against Transformers behind a small server, right and with symptoms planted."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from trtllm_qwen35.commands.smoke.limits import GAP_LIMITS
 from trtllm_qwen35.commands.smoke.prompts import Prompter
 from trtllm_qwen35.commands.smoke.replies import Answer
 from trtllm_qwen35.commands.smoke.samples import sample_of
+from trtllm_qwen35.commands.smoke.verdicts import _loops_alone
 from trtllm_qwen35.engines.embedded import DEFAULT_MAX_TOKENS
 
 ANSWER = "The capital of France is Paris."
@@ -224,3 +226,10 @@ def test_rounding_is_the_rigs():
     torch.testing.assert_close(
         rounding.nvfp4(6 * x), formats.from_nvfp4(packed.clone(), scales, swizzled=False)
     )
+
+
+def test_a_loop_that_the_reference_would_leave_fails_within_any_limits():
+    sample = SimpleNamespace(tokens=(5, 6) * 15)
+    limits = GAP_LIMITS[4]
+    assert _loops_alone(SimpleNamespace(sample=sample, gaps=(0.3, 0.0) * 15), limits)
+    assert not _loops_alone(SimpleNamespace(sample=sample, gaps=(0.3,) + (0.0,) * 29), limits)

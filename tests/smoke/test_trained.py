@@ -10,8 +10,9 @@ from tests.smoke.fake_server import codes, errors
 if transformers.__version__.startswith("4."):
     pytest.skip("the servers and the exports are made with Transformers 5", allow_module_level=True)
 
-from tests.smoke.servers import FAULTS, Server, Setup
-from tests.smoke.trained import decoded_example, exported
+from tests.smoke.servers import FAULTS, LAYER_FAULTS, Server, Setup
+from tests.smoke.trained import decoded_example, exported, fine_tuned
+from trtllm_qwen35.commands.smoke import texts
 
 
 @pytest.fixture(scope="module", params=["example", "shared"])
@@ -54,6 +55,32 @@ def test_a_weight_only_server_is_held_to_16_bit_arithmetic(exports):
     )
     assert honest.ok and weight_only.ok and "likely-cause" not in codes(honest)
     assert weight_only.agreements[0].smallest_fault < honest.agreements[0].smallest_fault / 3
+
+
+@pytest.fixture(scope="module")
+def noisy(tmp_path_factory):
+    """On this fine-tune, 4-bit activations move log-probabilities as far as a fault does."""
+    folder = tmp_path_factory.mktemp("noisy")
+    tuned = fine_tuned(decoded_example(folder / "base"), folder / "tuned", texts.journal(200), steps=30)
+    return exported(tuned, "nvfp4", folder / "nvfp4")
+
+
+@pytest.mark.parametrize("rounds", [True, False])
+def test_a_fault_as_small_as_the_rounding_is_told_from_it(noisy, rounds):
+    report = Server(noisy, Setup(rounds_activations=rounds), LAYER_FAULTS["layer 2: MLP x 2"], 0).smoke()
+    assert "server-disagrees" in errors(report) and "follow the output of model.layers.2.mlp" in str(report)
+
+
+def test_a_server_that_says_that_it_does_not_round_gets_no_allowance(noisy):
+    setup = Setup(rounds_activations=False, says_what_it_rounds=True)
+    report = Server(noisy, setup, FAULTS["one matrix x 1.1"], 0).smoke()
+    assert "server-disagrees" in errors(report) and report.agreements[0].arithmetic == "16-bit arithmetic"
+
+
+def test_doubt_is_met_with_more_tokens_and_else_is_no_pass(noisy):
+    report = Server(noisy, long_prompt=0).smoke()
+    assert report.ok and report.agreements[0].smallest_fault <= 0.1, str(report)
+    assert Server(noisy, Setup(logprobs=False), long_prompt=0).smoke().inconclusive
 
 
 @pytest.mark.parametrize("name", ["fp8", "nvfp4"])

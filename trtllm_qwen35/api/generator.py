@@ -39,7 +39,17 @@ class Output(NamedTuple):
     cached_tokens: int = 0
 
 
+class Rounding(NamedTuple):
+    """What an engine rounds to fewer than 16 bits, beside the weights. `smoke --url` allows for no more."""
+
+    activation_bits: int = 16
+    kv_cache_bits: int = 16
+    w4a4: bool = False
+    """Whether weight-only NVFP4 gets 4-bit activations too."""
+
+
 class Generator(ABC):
+    rounding = Rounding()
     context_length: int
     longest_prompt: int
     """Below `context_length` by at least one token. Without chunked prefill, a step's size limits it too."""

@@ -47,6 +47,7 @@ def _model(service: Service) -> Json:
         "created": 0,
         "owned_by": "trtllm-qwen35",
         "max_model_len": service.generator.context_length,
+        "rounding": service.generator.rounding._asdict(),
         "type": "model",
         "display_name": service.name,
         "created_at": "1970-01-01T00:00:00Z",

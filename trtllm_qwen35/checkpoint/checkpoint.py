@@ -16,7 +16,7 @@ from pathlib import Path
 from ..findings import Finding, Qwen35Error
 from ..formats import PLAIN, Format, Linear, TensorInfo, stored_bytes
 from . import layout, metadata
-from .config import TextConfig, parse_config, stop_token_ids, with_overrides
+from .config import TextConfig, parse_config, stop_token_ids, text_section, with_overrides
 from .files import Json, find_folder, folder_stamp, no_collection, read_optional_json
 from .identify import read_qwen3_5_config
 from .inventory import Inventory, take_inventory, take_mtp_inventory
@@ -82,6 +82,12 @@ class Checkpoint:
     def label_of(self, linear: Linear) -> str:
         """The `quant_algo` that a linear's tensors call for; empty for an unquantized one."""
         return linear.format.label(linear, self.metadata.declared(linear.name))
+
+    @property
+    def state_dtype(self) -> str:
+        """A 16-bit state is rounded at every token, which slowly decaying heads add up over a long reply."""
+        named = str(text_section(self.raw_config).get("mamba_ssm_dtype")).removeprefix("torch.")
+        return named if named in ("bfloat16", "float16") else "float32"
 
     @functools.cached_property
     def num_parameters(self) -> int:

@@ -148,3 +148,12 @@ def read_json(path: Path) -> Json:
 
 def read_optional_json(path: Path) -> Json:
     return read_json(path) if os.path.lexists(path) else {}
+
+
+def download_config(model: Any, revision: str | None) -> None:
+    """Fetches a Hub model's config.json, which says whether the model is ours."""
+    if is_hub_id(model) and local_folder(model, revision) is None:
+        from huggingface_hub import hf_hub_download
+
+        with contextlib.suppress(Exception):  # The host is about to ask too, and will report it.
+            hf_hub_download(model, "config.json", revision=revision)

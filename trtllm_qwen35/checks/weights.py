@@ -106,7 +106,7 @@ def dequantized(plan: Plan, *, is_expected: bool = False) -> Iterator[Finding]:
 
 
 def not_loaded(plan: Plan) -> Iterator[Finding]:
-    loaded = {Extra.VISION: plan.loads_vision, Extra.MTP: plan.loads_mtp}
+    loaded = {Extra.VISION: plan.loads_vision, Extra.MTP: plan.loads_mtp, Extra.KV_SCALES: plan.fp8_kv_cache}
     parts = [
         f"{_NOT_LOADED[kind]} ({size(sum(tensor.nbytes for tensor in tensors.values()))})"
         for kind, tensors in plan.checkpoint.tensors.extras.items()

@@ -43,6 +43,7 @@ _KEYS: dict[str, Key] = {
     "prompt-limit": ("max_num_tokens",),
     "reasoning-parser": ("reasoning_parser",),
     "speculation-unsupported": ("speculative_config",),
+    "step-too-large": ("max_num_tokens",),
     "state-too-large": ("max_batch_size",),
 }
 

@@ -111,7 +111,12 @@ def _figures(plan: Plan) -> Iterator[str]:
 
 def _command(deployment: Deployment) -> str:
     request, plan = deployment.request, deployment.plan
-    command = [*deployment.engine.command, os.fspath(request.source), "--backend", plan.target.backend.value]
+    command = [
+        *deployment.engine.command(plan),
+        os.fspath(request.source),
+        "--backend",
+        plan.target.backend.value,
+    ]
     command += ["--extra_llm_api_options", FILE_NAME, *request.parsers.flags()]
     return " ".join([*plan.target.switches.assignments(), shlex.join(command)])
 

@@ -81,7 +81,6 @@ class Loader:
 class ServingEngine(Engine):
     launcher: str
     """`module:function` of what takes a `Launch` and serves until it is stopped."""
-    command: tuple[str, ...] = ("trtllm-qwen35", "serve")
     loader = Loader()
 
     @abstractmethod
@@ -103,6 +102,14 @@ class ServingEngine(Engine):
     def safe_flags(self, deployment: Deployment) -> dict[Key, object]:
         """Returns the flags that `serve` adds to the user's."""
         return {}
+
+    def command(self, plan: Plan) -> tuple[str, ...]:
+        """Returns the program that a recipe tells the user to run."""
+        return "trtllm-qwen35", "serve"
+
+    def served_source(self, deployment: Deployment) -> str:
+        """Returns the checkpoint that the launcher hands on."""
+        return str(deployment.request.source)
 
     def capacity(self, plan: Plan) -> Capacity:
         needs, kv_dtype = plan.memory, "FP8" if plan.fp8_kv_cache else plan.dtype

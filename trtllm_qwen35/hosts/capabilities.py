@@ -19,7 +19,11 @@ def _since(release: str, source: str, earliest: str = "") -> Any:
 
 @dataclass(frozen=True)
 class HostCapabilities:
-    """A capability is None where neither the release table nor an installed host's files decide it."""
+    """A capability is None where neither the release table nor an installed host's files decide it.
+
+    1.2.x left main before 1.3.0rc0, so it need not have what 1.3.0rc3 has. A row that says 1.2.0 was either
+    read in 1.2.1's documentation, or is probed where the host is installed.
+    """
 
     release: Release | None
     """None where no host is installed or named. The capabilities are then `ASSUMED_RELEASE`'s."""
@@ -29,10 +33,12 @@ class HostCapabilities:
     """Has its own Qwen3.5."""
     safe_graph_padding: bool = _since("1.2.0", "mamba_cache_manager.py at 1.3.0rc3")
     """The padding rows of a CUDA graph leave other requests' recurrent state alone."""
-    drafts_with_any_heads: bool = _since("1.2.0", "XQA's C++ at 1.3.0rc3")
-    """Its attention verifies drafts however many query heads share a KV head."""
-    quoted_sizes: bool = _since("1.2.0", "commands/serve.py at 1.3.0rc3")
+    quoted_sizes: bool | None = _since("1.3.0rc3", "commands/serve.py at 1.3.0rc3", earliest="1.2.0")
     """It converts `max_batch_size: "4"` and the like to numbers."""
+    eagle3_name: bool | None = _since("1.3.0rc3", "llmapi/llm_args.py at 1.2.1", earliest="1.3.0rc0")
+    """It takes `decoding_type: Eagle3`, as well as `Eagle`."""
+    model_kwargs: bool | None = _since("1.3.0rc3", "llmapi/llm_args.py at 1.2.1", earliest="1.3.0rc0")
+    """Its PyTorch backend has that option."""
     chunked_prefill_flag: bool = _since("1.2.0", "commands/serve.py at 1.3.0rc3")
     tool_parsers: bool = _since("1.2.0", "commands/serve.py at 1.3.0rc3")
     qwen3_parser: bool = _since("1.2.0", "llmapi/reasoning_parser.py at 1.3.0rc3")
@@ -43,14 +49,14 @@ class HostCapabilities:
     transformers_5: bool = _since("1.3.0rc15", "PR 12829, PR 13994")
     autodeploy: bool = _since("0.0", "_torch/auto_deploy/llm.py at 1.2.0rc1")
     autodeploy_chunked_prefill: bool = _since("1.2.0", "ad_executor.py at 1.3.0rc3")
-    autodeploy_delta_rule: bool = _since("1.3.0rc6", "PR 11394")
-    """AutoDeploy has a gated-delta op, which chooses the type of the recurrent state."""
-    autodeploy_float32_state: bool = _since("1.3.0rc9", "PR 11581")
-    """That op keeps float32. Before, it kept the model's type."""
+    autodeploy_float32_state: bool = _since("1.3.0rc8", "PR 11581")
+    """AutoDeploy has a gated-delta op that keeps a float32 state, which we then use."""
     autodeploy_moe: bool = _since("1.3.0rc9", "PR 11394, PR 12114")
     """AutoDeploy has a working Qwen3.5 MoE model of its own."""
     one_draft_length: bool = _since("1.3.0rc9", "assumed with PR 12242")
     """`max_draft_len` sets the length of every kind of draft, MTP's too."""
+    more_kernels: bool = _since("1.3.0rc9", "assumed with PR 12242")
+    """Its options may name kernels and methods that we have not read of."""
     mtp: bool = _since("1.3.0rc16", "PR 12646")
     vision: bool = _since("1.3.0rc21", "PR 14599, PR 15249")
     state_snapshots: bool = _since("1.3.0rc14", "PR 12185")
@@ -103,12 +109,13 @@ _SIGNS = {
         r"def reorder_state_indices_when_padding_requests\b",
     ),
     "chunked_prefill_flag": ("commands/serve.py", r"--enable_chunked_prefill\b"),
+    "eagle3_name": ("llmapi/llm_args.py", r'"Eagle3":'),
+    "model_kwargs": ("llmapi/llm_args.py", r"\n    model_kwargs:"),
     "tool_parsers": ("commands/serve.py", r"--tool_parser\b"),
     "qwen3_parser": ("llmapi/reasoning_parser.py", r'"qwen3"'),
     "nano_v3_parser": ("llmapi/reasoning_parser.py", r'"nano-v3"'),
     "qwen3_5_parser": ("llmapi/reasoning_parser.py", r'"qwen3_5"'),
     "autodeploy_chunked_prefill": ("_torch/auto_deploy/shim/ad_executor.py", r"\bContextChunkingPolicy\b"),
-    "autodeploy_delta_rule": ("_torch/auto_deploy/custom_ops/**/*.py", r"::torch_gated_delta_rule\b"),
     "autodeploy_float32_state": (
         "_torch/auto_deploy/custom_ops/**/*.py",
         r"def torch_gated_delta_rule\([^)]*\bA_log\b",

@@ -48,6 +48,8 @@ PYTORCH = (
              f"{_CLASSIC}.loading:defer_reading", "we read each tensor once, from its shard"),
     _process("_torch.pyexecutor._util:KvCacheCreator._create_kv_cache_manager",
              f"{_CLASSIC}.cache:create_cache", "the cache gets its RecurrentState"),
+    _process("_torch.pyexecutor._util:KvCacheCreator._get_kv_size_per_token",
+             f"{_CLASSIC}.cache:true_kv_bytes", "it counts too few bytes for a token"),
     _process("_torch.pyexecutor.model_loader:ModelLoader._load_and_validate_config",
              f"{_CLASSIC}.config:verify_config", "kernels are checked before the model is built"),
     _process(f"{_EXECUTOR}.__init__", f"{_SHARED}.worker:set_up_executor", "the worker gets our sampler"),

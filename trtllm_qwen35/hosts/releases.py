@@ -6,8 +6,8 @@ from packaging.version import InvalidVersion, Version
 
 from ..findings import refusal
 
-LATEST = "1.4.0rc2"
-"""The newest release that was read."""
+LATEST = "1.4.0rc1"
+"""The newest release that has a wheel."""
 
 
 @dataclass(frozen=True, order=True)

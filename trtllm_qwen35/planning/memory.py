@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-# An estimate of the CUDA context, kernel workspaces, graphs and activations. Not measured on a GPU.
+# An estimate of the CUDA context, kernel workspaces and graphs. Not measured on a GPU.
 RESERVE_BYTES = 3 << 29
 LARGEST_DEFAULT_BATCH = 256
 SHORT_CONTEXT = 2048
@@ -18,13 +18,15 @@ class Memory:
     gpu_bytes: int | None
     workspace_per_sequence: int = 0
     """A mixed step needs this. The host doesn't see it when it sizes the KV cache."""
+    step: int = 0
+    """The activations of a step of `max_num_tokens`, which the host leaves room for."""
     image_workspace: int = 0
     """The vision tower's activations for the largest image. The host doesn't see these either."""
 
     @property
     def free(self) -> int | None:
         """The memory that is left for state, workspace and KV cache; None with no GPU."""
-        return None if self.gpu_bytes is None else self.gpu_bytes - RESERVE_BYTES - self.weights
+        return None if self.gpu_bytes is None else self.gpu_bytes - RESERVE_BYTES - self.weights - self.step
 
     @property
     def per_sequence(self) -> int:

@@ -39,7 +39,7 @@ class Plan:
     @property
     def state(self) -> StateSpec:
         options = self.target.options
-        dtype = self.dtype if options.state_dtype == "auto" else options.state_dtype
+        dtype = self.checkpoint.state_dtype if options.state_dtype == "auto" else options.state_dtype
         return StateSpec.of(self.checkpoint.config, options.head_ranks, self.dtype, dtype)
 
     @property

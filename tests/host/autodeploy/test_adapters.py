@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import pkgutil
 import types
 from unittest import mock
 
@@ -19,7 +18,6 @@ from trtllm_qwen35.hosts.adapters import table as adapters
 from trtllm_qwen35.hosts.adapters.adapter import State
 
 AUTODEPLOY = "tensorrt_llm._torch.auto_deploy"
-TABLES = (patch_table.PYTORCH, patch_table.SERVER, patch_table.AUTODEPLOY)
 BAMBA = "bamba export patch"
 SINCE_5_2 = {
     "model types",
@@ -111,8 +109,7 @@ def test_without_the_bamba_adapter_the_original_error_is_back(tree):
 def wrapped_functions():
     """Those of the host, at any depth, that `patching.wrap` has replaced."""
     importlib.import_module(AUTODEPLOY)
-    for path in set(patch_table.PATCHED) - {"llmapi.llm.BaseLLM.preprocess"}:
-        pkgutil.resolve_name(f"tensorrt_llm.{path}")  # which raises if the host lacks it
+    assert patching.missing(patch_table.BY_NAME.values()) == []
     gc.unfreeze()
     functions = (value for value in gc.get_objects() if type(value) is types.FunctionType)
     wrapped = [
@@ -123,7 +120,5 @@ def wrapped_functions():
 
 def test_the_list_of_patches_is_whole(host):
     wrapped = host.call(wrapped_functions)
-    listed = {
-        patch.symbol.partition(":")[2].rpartition(".")[2] for table in TABLES for patch in table.patches
-    }
+    listed = {patch.name.rpartition(".")[2] for patch in patch_table.BY_NAME.values()}
     assert len(wrapped) > 10 and {name.rpartition(".")[2] for name in wrapped} <= listed

@@ -46,7 +46,7 @@ def with_the_hosts_delta_rule(folder):
         ours("autodeploy.runtime.factory").Qwen35Factory(str(folder)),
     )
     optimizer = types.SimpleNamespace(factory=factory)
-    with mock.patch.object(transforms.ops, "host_delta_rule_arguments", lambda: ("q", "k", "v", "g", "beta")):
+    with mock.patch.object(transforms.ops, "uses_hosts_ops", lambda: True):
         steps = transforms.add_steps(lambda _, config: list(config), optimizer, {"initialize_cache": {}})
     return steps, factory.get_cache_config_updates(), factory.vocab_size_padded
 
@@ -60,7 +60,7 @@ def slots_cleared_for_the_hosts_ops(folder):
     """A one-token prompt, a longer one and a one-token last chunk, in slots that all hold something."""
     with loaded(folder) as engine, torch.inference_mode():
         engine.step({1: [3, 4, 5]})
-        with mock.patch.object(ours("autodeploy.runtime.ops"), "host_delta_rule_arguments", lambda: ("q",)):
+        with mock.patch.object(ours("autodeploy.runtime.ops"), "uses_hosts_ops", lambda: True):
             engine.prepare({2: [6], 1: [7], 3: [8, 9]}, as_context={1})
         states = [cache for name, cache in engine.caches.items() if "qwen35" in name]
         return [[slot for slot, state in enumerate(cache) if not state.any()] for cache in states]
@@ -76,7 +76,9 @@ def on_a_host_that_lacks_a_symbol(folder):
     llm = importlib.import_module("tensorrt_llm._torch.auto_deploy.llm").LLM
     with (
         mock.patch.object(
-            patch_table, "AUTODEPLOY", patch_table.BackendPatches((), ("_torch.auto_deploy.llm:LLM.renamed",))
+            patch_table,
+            "AUTODEPLOY",
+            [patch_table.Patch("_torch.auto_deploy.llm:LLM.renamed", patch_table.Scope.SUBCLASS, "")],
         ),
         mock.patch.object(llm, "__init__", lambda *args: None),
     ):
@@ -88,3 +90,15 @@ def on_a_host_that_lacks_a_symbol(folder):
 def test_a_missing_symbol_is_named_when_qwen3_5_is_loaded(host):
     with pytest.raises(RemoteError, match=r"host-unsupported.*LLM\.renamed\s+fix: use --backend pytorch"):
         host.call(on_a_host_that_lacks_a_symbol, made("dense-vlm-bf16"))
+
+
+def takes_the_hosts_op(*arguments):
+    schema = types.SimpleNamespace(arguments=[types.SimpleNamespace(name=name) for name in arguments])
+    op = types.SimpleNamespace(default=types.SimpleNamespace(_schema=schema))
+    with mock.patch.object(torch.ops.auto_deploy, "torch_gated_delta_rule", op, create=True):
+        return ours("autodeploy.runtime.ops").uses_hosts_ops()
+
+
+def test_the_hosts_op_is_passed_over_while_it_keeps_a_16_bit_state(host):
+    assert not host.call(takes_the_hosts_op, "q", "k", "v", "g", "beta")
+    assert host.call(takes_the_hosts_op, "q", "k", "v", "a", "b", "A_log", "dt_bias")

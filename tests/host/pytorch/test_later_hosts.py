@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.fixtures import expected, made
+from tests.fixtures import edited, expected, made
 from tests.host.scenarios import errors_of, loaded, within
 
 
@@ -134,4 +134,25 @@ def _slots_asked_for(cache_source):
 
 def test_slots_are_multiplied_by_the_stages_once(host):
     assert host.call(_slots_asked_for, "") == 8
-    assert host.call(_slots_asked_for, "slots = max_batch_size * mapping.pp_size") == 4
+    assert host.call(_slots_asked_for, "max_num_sequences = max_batch_size * mapping.pp_size") == 8
+    assert host.call(_slots_asked_for, "PythonMambaCacheManager(max_batch_size=max_num_sequences)") == 4
+
+
+def test_values_beyond_fp8s_range_survive_a_calibrated_cache(host, tmp_path):
+    def enlarge(tensors):
+        stem = "model.language_model.layers.3.self_attn"
+        tensors[f"{stem}.v_proj.weight"] *= 1024
+        tensors[f"{stem}.o_proj.weight"] /= 1024
+        tensors[f"{stem}.k_proj.k_scale"], tensors[f"{stem}.v_proj.v_scale"] = (
+            torch.tensor(0.01),
+            torch.tensor(16.0),
+        )
+
+    folder = edited(made("dense-vlm-bf16"), tmp_path, tensors=enlarge)
+    options = {
+        "kv_cache_config": {"dtype": "fp8"},
+        "attn_backend": "TRTLLM",
+        "rig": {"round_activations": True, "sm": 100},
+    }
+    errors = host.call(errors_of, folder, *expected(folder), **options)
+    assert within(errors, 0.03), errors

@@ -43,7 +43,7 @@ def environment(transformers=HOST_TRANSFORMERS, env=None):
         **{name: str(value) for name, value in (env or {}).items()},
     }
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
-    paths = [ROOT, variables.get("PYTHONPATH")]
+    paths = [Path(sys.prefix, "overlays", "numpy"), ROOT, variables.get("PYTHONPATH")]
     if transformers is not None:
         overlay = Path(sys.prefix, "overlays", f"transformers-{transformers}")
         if not overlay.is_dir():

@@ -37,7 +37,10 @@ def padding_left_on():
 
 
 def hosts_padding_slots():
-    return mock.patch("trtllm_qwen35.engines.classic.runtime.state._give_padding_no_slot", lambda cache: None)
+    return mock.patch(
+        "trtllm_qwen35.engines.classic.runtime.state.RecurrentState._skip_padding",
+        lambda _, original, *sizes: original(*sizes),
+    )
 
 
 def _autodeploy(module):

@@ -53,13 +53,14 @@ def summarize(deployment: Deployment) -> tuple[tuple[tuple[str, str], ...], dict
     checkpoint, needs, capacity = plan.checkpoint, plan.memory, deployment.engine.capacity(plan)
     stored, kernels = checkpoint.bytes_by_format(), _kernels(plan)
     dequantized = patterns_of(module.name for module in plan.modules if module.dequantized)
+    step = f" and {size(needs.step)} for a step" if needs.step else ""
     lines = {
         "model": _model(checkpoint),
         "target": describe_target(deployment),
         "stored": ", ".join(f"{size(count)} {kind.name}" for kind, count in stored.most_common()),
         "kernels": _kernel_lines(kernels),
         "dequantized": first_few(dequantized, 6) or "nothing",
-        "weights": f"{size(needs.weights)} a GPU, and about {size(RESERVE_BYTES)} for the runtime",
+        "weights": f"{size(needs.weights)} a GPU, and about {size(RESERVE_BYTES)} for the runtime{step}",
         "state": f"{size(needs.state_per_sequence)} a sequence in {plan.state.dtype}",
         "KV cache": f"{size(needs.kv_per_token)} a token in {capacity.kv_dtype}",
     }
@@ -75,6 +76,7 @@ def summarize(deployment: Deployment) -> tuple[tuple[tuple[str, str], ...], dict
             "weights": needs.weights,
             "state_per_sequence": needs.state_per_sequence,
             "workspace_per_sequence": needs.workspace_per_sequence,
+            "step": needs.step,
             "kv_per_token": needs.kv_per_token,
             "kv_dtype": capacity.kv_dtype.lower(),
             "max_batch_size": capacity.batch_size,

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +15,14 @@ from ...checkpoint import Checkpoint, open_checkpoint, read_checkpoint
 from ...checkpoint.adapter import Update
 from ...checkpoint.destination import check_destination, staged
 from ...checkpoint.downloads import broken_tokenizer_files
-from ...checkpoint.shards import INDEX
+from ...checkpoint.names import Extra
+from ...checkpoint.shards import INDEX, read_headers
 from ...checkpoint.tokenizer_files import has_tokenizer
 from ...checks import weights
 from ...engines.trtllm.checks import hardware
 from ...findings import Finding, Severity, first_few, note, size, stop_on_errors, warning
 from .documents import as_bytes, other_files, written_files
-from .entries import list_entries
+from .entries import Action, Entry, list_entries
 from .request import ConvertRequest
 from .selection import Selection, changes, select
 from .shards import index_of, plan_shards, write_shard
@@ -68,6 +69,32 @@ def preview(checkpoint: Checkpoint, request: ConvertRequest) -> Iterator[Checkpo
         yield read_checkpoint(folder, sizes=sizes)
 
 
+def _changes_no_tensor(checkpoint: Checkpoint, entries: list[Entry]) -> bool:
+    """A KV cache's scales may stay, since no host reads them unless the metadata asks for that cache."""
+    scales = checkpoint.tensors.extras.get(Extra.KV_SCALES, {}).values()
+    stored = {(t.name, t.dtype, t.shape) for t in read_headers(checkpoint.folder)}
+    written = {(e.name, e.dtype, e.shape) for e in entries} | {(t.name, t.dtype, t.shape) for t in scales}
+    are_copies = all(e.action is Action.COPY and e.source.name == e.name for e in entries)
+    return (
+        are_copies
+        and written == stored
+        and all(file.parent == checkpoint.folder for file in checkpoint.shards)
+    )
+
+
+def _linked_name(file: Path, shards: Sequence[Path]) -> str:
+    return file.name if len(shards) > 1 else "model.safetensors"
+
+
+def _link(file: Path, link: Path) -> bool:
+    """Returns whether the link is a hard one, which outlives the source. Those can't cross file systems."""
+    try:
+        link.hardlink_to(file.resolve())
+    except OSError:
+        link.symlink_to(file.resolve())
+    return not link.is_symlink()
+
+
 def convert_checkpoint(source: str | os.PathLike[str], out: Path, request: ConvertRequest) -> list[Finding]:
     """Write the output, and say what changed. Raises `Qwen35Error`, and then leaves nothing behind."""
     checkpoint = open_checkpoint(source)
@@ -82,8 +109,14 @@ def write_converted(
     findings = list(_objections(selection, request))
     stop_on_errors(findings, force=selection.plan.target.switches.force)
 
-    shards = plan_shards(list_entries(selection, updates))
+    entries = list_entries(selection, updates)
+    linked = checkpoint.shards if request.target and _changes_no_tensor(checkpoint, entries) else ()
+    shards = [] if linked else plan_shards(entries)
     written = written_files(selection, checkpoint.raw_config)
+    if len(linked) > 1:
+        files = {tensor.name: tensor.file.name for tensor in read_headers(checkpoint.folder)}
+        sizes = {"total_size": sum(entry.nbytes for entry in entries)}
+        written = {INDEX: as_bytes({"metadata": sizes, "weight_map": files})} | written
     if len(shards) > 1:
         written = {INDEX: as_bytes(index_of(shards))} | written
     copied, left = other_files(selection)
@@ -94,17 +127,26 @@ def write_converted(
 
     with staged(out, total + _SPARE_BYTES) as folder, ThreadPoolExecutor(1) as beside:
         scales = beside.submit(_require_valid_scales, selection)
+        symbolic = [file for file in linked if not _link(file, folder / _linked_name(file, linked))]
         with tqdm(desc="Converting", total=data_bytes, unit="B", unit_scale=True, mininterval=1) as progress:
             for shard in shards:
                 write_shard(shard, folder, progress.update)
                 scales.result()
+            scales.result()
         for name in copied:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(checkpoint.folder / name, folder / name)
         for file, content in written.items():
             (folder / file).write_bytes(content)
 
-    findings += changes(selection)
+    findings += changes(selection, links=bool(linked))
+    if linked:
+        kind = (
+            f"symbolic links, so keep {checkpoint.folder}"
+            if symbolic
+            else "hard links, and take no more space"
+        )
+        findings.append(note("converted", f"only metadata had to change: the weights are {kind}"))
     if left:
         findings.append(note("not-converted", f"not copied: {first_few(left)}"))
     return [*findings, note("converted", f"wrote {size(total)} to {out}")]

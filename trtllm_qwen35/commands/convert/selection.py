@@ -116,7 +116,7 @@ def select(checkpoint: Checkpoint, request: ConvertRequest) -> Selection:
     )
 
 
-def changes(selection: Selection) -> Iterator[Finding]:
+def changes(selection: Selection, *, links: bool) -> Iterator[Finding]:
     """Each way in which the output holds less, or other values, than the source."""
     checkpoint = selection.checkpoint
     by_reason: dict[str, list[str]] = defaultdict(list)
@@ -139,7 +139,7 @@ def changes(selection: Selection) -> Iterator[Finding]:
             "converted", f"float32 weights are rounded to {selection.dtype}, as the host's kernels need"
         )
     written = {*selection.plain, *(linear.name for linear in selection.linears)}
-    for group in checkpoint.tensors.extras.values():
+    for group in () if links else checkpoint.tensors.extras.values():
         left = {n: t for n, t in group.items() if n not in written and n.rpartition(".")[0] not in written}
         if left:
             total = size(sum(tensor.nbytes for tensor in left.values()))

@@ -6,9 +6,19 @@ from dataclasses import astuple, dataclass
 
 import torch
 
+from ...api.generator import Rounding
 from ...checkpoint import Checkpoint
 from ...findings import logger
-from .arithmetic import Arithmetic, RoundedReference, declared_arithmetic, fewest_bits, undeclared_arithmetics
+from ...planning.target import Switches
+from .arithmetic import (
+    Arithmetic,
+    RoundedReference,
+    declared_arithmetic,
+    fewest_bits,
+    stated_arithmetic,
+    undeclared_arithmetics,
+)
+from .bias import SIGNIFICANCE, find_bias
 from .limits import GAP_LIMITS, GapLimits, logprob_margin
 from .prompts import Prompter
 from .reference import Reference
@@ -17,6 +27,8 @@ from .samples import Sample
 from .scoring import Scored, all_gaps, divergence, gaps_of_rounding, logprob_errors, score
 
 FEWEST_TOKENS = 16
+LARGE_FAULT = 0.1
+"""In nats. A model that is off by this much may answer nonsense."""
 # Rounding errors follow from the values that are rounded, so a server's resemble ours. A fault's don't.
 _LEAST_RESEMBLANCE = 0.3
 
@@ -29,6 +41,8 @@ class Probe:
     was_widened: bool
     objection: str
     """The evidence against the server, if there is any."""
+    is_in_doubt: bool
+    """Whether a large fault could still hide in the allowance for quantized activations."""
 
 
 def _resemblance(errors: torch.Tensor, own: torch.Tensor) -> float:
@@ -57,10 +71,12 @@ class Scorer:
         samples: Sequence[Sample],
         *,
         tolerance: float,
-        w4a4: bool,
+        stated: Rounding | None,
     ) -> None:
         self.checkpoint, self.prompter = checkpoint, prompter
-        self.declared = self.allowed = declared_arithmetic(checkpoint, w4a4)
+        declared = declared_arithmetic(checkpoint, Switches.from_environment().w4a4)
+        self.declared = self.allowed = stated_arithmetic(stated) if stated else declared
+        self._is_stated = stated is not None
         self._samples, self._tolerance = samples, tolerance
         self._scores: dict[Arithmetic | None, dict[Sample, Scored]] = {}
 
@@ -93,7 +109,7 @@ class Scorer:
         for arithmetic in (Arithmetic.SIXTEEN_BIT, self.allowed):
             if errors.abs().mean() <= limit(arithmetic):
                 return arithmetic, limit(arithmetic)
-        for arithmetic in undeclared_arithmetics(self.checkpoint, self.allowed):
+        for arithmetic in () if self._is_stated else undeclared_arithmetics(self.checkpoint, self.allowed):
             resembles = _resemblance(errors, rounding_errors(arithmetic)) >= _LEAST_RESEMBLANCE
             if resembles and errors.abs().mean() <= limit(arithmetic):
                 self.allowed = arithmetic
@@ -123,7 +139,7 @@ class Scorer:
             f"{divergence(worst, worst.gaps.index(max(gaps)), self.prompter)}"
         )
 
-    def probe(self, name: str, samples: Sequence[Sample]) -> Probe:
+    def probe(self, name: str, samples: Sequence[Sample], *, seeks_bias: bool = False) -> Probe:
         replies = self._scored(samples)
         gaps, errors = all_gaps(replies), logprob_errors(replies)
         error, arithmetic, smallest_fault, objections = None, self.allowed, None, []
@@ -133,6 +149,13 @@ class Scorer:
                 objections.append(
                     f"its log-probabilities are off by {error:.3f}, "
                     f"and {arithmetic} would explain {smallest_fault:.3f}"
+                )
+            elif seeks_bias and arithmetic.rounds_activations:
+                logger.info("looking for a fault among the errors of %s", arithmetic)
+                bias = find_bias(self.checkpoint, self.prompter, replies, self._scored(samples, arithmetic))
+                smallest_fault = min(smallest_fault, self._tolerance * bias.smallest_fault)
+                objections.append(
+                    bias.objection if bias.significance >= self._tolerance * SIGNIFICANCE else ""
                 )
         limits, was_widened = self._gap_limits(samples, arithmetic)
         objections.append(self._objection_to_tokens(replies, limits))
@@ -155,4 +178,11 @@ class Scorer:
             logprob_error=error,
             smallest_fault=_smallest_fault_in_tokens(replies, limits) if error is None else smallest_fault,
         )
-        return Probe(agreement, replies, limits, was_widened, "; ".join(filter(None, objections)))
+        is_coarse = (
+            arithmetic.rounds_activations
+            and not 0 < (agreement.smallest_fault or 0) <= self._tolerance * LARGE_FAULT
+        )
+        objection = "; ".join(filter(None, objections))
+        return Probe(
+            agreement, replies, limits, was_widened, objection, is_coarse and seeks_bias and not objection
+        )

@@ -5,6 +5,7 @@ from enum import Flag, auto
 
 import torch
 
+from ...api.generator import Rounding
 from ...checkpoint import Checkpoint
 from ...formats import NVFP4, Linear, int8, nvfp4
 from . import rounding
@@ -18,11 +19,17 @@ class Arithmetic(Flag):
     KV_CACHE = auto()
     ACTIVATIONS = auto()
     """Those that the checkpoint asks for."""
+    EIGHT_BIT = auto()
+    """Only those of them that have 8 bits, as where NVFP4 runs on a weight-only kernel."""
     W4A4 = auto()
     """The activations of weight-only NVFP4."""
 
+    @property
+    def rounds_activations(self) -> bool:
+        return bool(self & ~Arithmetic.KV_CACHE)
+
     def __str__(self) -> str:
-        if self & (Arithmetic.ACTIVATIONS | Arithmetic.W4A4):
+        if self.rounds_activations:
             return "quantized activations"
         return "a quantized KV cache" if self else "16-bit arithmetic"
 
@@ -39,7 +46,12 @@ def activation_bits(checkpoint: Checkpoint, linear: Linear) -> int:
 def _bits_under(arithmetic: Arithmetic, checkpoint: Checkpoint, linear: Linear) -> int:
     if Arithmetic.W4A4 in arithmetic and linear.format is NVFP4 and linear.columns % nvfp4.GROUP == 0:
         return 4
-    return activation_bits(checkpoint, linear) if Arithmetic.ACTIVATIONS in arithmetic else 16
+    bits = activation_bits(checkpoint, linear)
+    return (
+        bits
+        if Arithmetic.ACTIVATIONS in arithmetic or (Arithmetic.EIGHT_BIT in arithmetic and bits == 8)
+        else 16
+    )
 
 
 def fewest_bits(arithmetic: Arithmetic, checkpoint: Checkpoint) -> int:
@@ -54,6 +66,15 @@ def declared_arithmetic(checkpoint: Checkpoint, w4a4: bool) -> Arithmetic:
         if fewest_bits(more, checkpoint) < 16:
             declared |= more | Arithmetic.KV_CACHE
     return declared
+
+
+def stated_arithmetic(stated: Rounding) -> Arithmetic:
+    activations = {8: Arithmetic.EIGHT_BIT, 4: Arithmetic.ACTIVATIONS}.get(
+        stated.activation_bits, Arithmetic.SIXTEEN_BIT
+    )
+    if stated.w4a4 and stated.activation_bits == 4:
+        activations |= Arithmetic.W4A4
+    return activations | Arithmetic.KV_CACHE if stated.kv_cache_bits < 16 else activations
 
 
 def undeclared_arithmetics(checkpoint: Checkpoint, declared: Arithmetic) -> Iterator[Arithmetic]:

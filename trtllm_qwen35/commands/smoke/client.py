@@ -11,7 +11,9 @@ import urllib.parse
 from collections.abc import Iterator
 
 import httpx
+from pydantic import TypeAdapter
 
+from ...api.generator import Rounding
 from ...checkpoint.files import Json, first_line
 from ...findings import Finding, Qwen35Error, error, logger, refusal
 from . import API_KEY_VARIABLE, replies
@@ -90,6 +92,15 @@ class Client:
             return _OUR_OWNER in replies.model_owners(json.loads(self._fetch("/models", None).body))
         except (Qwen35Error, ValueError, RecursionError):
             return False
+
+    @functools.cached_property
+    def rounding(self) -> Rounding | None:
+        """This package's own servers say what they round. None is for any other server."""
+        try:
+            stated = json.loads(self._fetch("/models", None).body)["data"][0]["rounding"]
+            return TypeAdapter(Rounding).validate_python(stated)
+        except (Qwen35Error, ValueError, LookupError, TypeError, RecursionError):
+            return None
 
     def _greedy(self, request: Json) -> Json:
         return {"model": self.model, "temperature": 0, **request}

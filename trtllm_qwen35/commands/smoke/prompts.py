@@ -63,6 +63,13 @@ class Prompter:
     def short(self, question: str) -> list[Prompt]:
         return [*map(self.turn, (question, *texts.QUESTIONS)), *map(self.plain, texts.OPENINGS)]
 
+    def further(self) -> list[Prompt]:
+        """Open-ended prompts for a second round."""
+        words = " ".join(
+            (*texts.PASSAGES, *(answer for _, answer in texts.CHATS), texts.journal(300))
+        ).split()
+        return [self.plain(" ".join(words[start : start + 7])) for start in range(0, len(words) - 7, 7)]
+
     def long(self, longest: int) -> list[Prompt]:
         """Beginnings of one text, which the reference scores for the price of the longest.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ...findings import refusal
-from .packing import pack
+from .packing import Packing, pack
 from .prompts import Prompter
 from .reference import Reference
 from .report import Divergence
@@ -25,6 +25,8 @@ class Scored:
     logprobs: tuple[tuple[float, ...], ...]
     """At each of them, the reference's, in the order of `Sample.logprobs`."""
     unscored: int
+    best_logprobs: tuple[float, ...]
+    """At each of those places, that of the reference's own choice."""
 
     def best(self, place: int) -> int:
         return next(iter(self.top_k[place]))
@@ -54,7 +56,7 @@ def _may_be_misread(sample: Sample, place: int, candidates: Sequence[int], promp
 
 
 def _score(sample: Sample, logits: Iterator[torch.Tensor], prompter: Prompter) -> Scored:
-    gaps, top_k, logprobs, readable = [], [], [], True
+    gaps, top_k, logprobs, best, readable = [], [], [], [], True
     count = len(sample.tokens) + sample.ended
     for place, row in zip(range(count), logits, strict=False):
         if not row.isfinite().all():
@@ -71,16 +73,23 @@ def _score(sample: Sample, logits: Iterator[torch.Tensor], prompter: Prompter) -
             logprobs.append(
                 tuple((torch.cat((chosen[None], values[1:TOP_LOGPROBS])) - row.logsumexp(0)).tolist())
             )
-    return Scored(sample, tuple(gaps), tuple(top_k), tuple(logprobs), count - len(gaps) + sample.dropped)
+            best.append(float(values[0] - row.logsumexp(0)))
+    unscored = count - len(gaps) + sample.dropped
+    return Scored(sample, tuple(gaps), tuple(top_k), tuple(logprobs), unscored, tuple(best))
 
 
-def _logits(model: Reference, samples: Sequence[Sample]) -> Iterator[torch.Tensor]:
-    """Those that choose each reply's tokens, and then its stop."""
+def pack_replies(samples: Sequence[Sample]) -> tuple[Packing, list[torch.Tensor]]:
+    """Also returns, for each reply, the rows whose logits choose its tokens and then its stop."""
     packing = pack((*sample.prompt.ids, *sample.tokens) for sample in samples)
     wanted = [
         rows[len(sample.prompt.ids) - 1 :][: len(sample.tokens) + sample.ended]
         for sample, rows in zip(samples, packing.rows, strict=True)
     ]
+    return packing, wanted
+
+
+def _logits(model: Reference, samples: Sequence[Sample]) -> Iterator[torch.Tensor]:
+    packing, wanted = pack_replies(samples)
     for run in model.logits(model.final_states(packing)[torch.cat(wanted)]):
         yield from run
 

@@ -1,19 +1,19 @@
 """`smoke --url`: a running server against the checkpoint on disk."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from ...api.generator import Rounding
 from ...checkpoint import Checkpoint
 from ...checkpoint.files import Json
-from ...findings import Finding, Qwen35Error, note, refusal, warning
-from ...planning.target import Switches
-from .agreement import Scorer
+from ...findings import Finding, Qwen35Error, logger, note, refusal, warning
+from .agreement import LARGE_FAULT, Probe, Scorer
 from .client import Client, Rejected
 from .parsers import check_parsers
 from .prompts import Prompt, Prompter
 from .replies import Answer
-from .report import SmokeReport
+from .report import Agreement, SmokeReport
 from .samples import TOP_LOGPROBS, Sample, sample_of
 from .speed import measure_speed
 from .verdicts import ALONE, CONCURRENT, LONG, judge
@@ -21,7 +21,7 @@ from .verdicts import ALONE, CONCURRENT, LONG, judge
 # How vLLM and TensorRT-LLM are asked for token ids. Other servers refuse these, or ignore them.
 _ASKING_FOR_IDS: tuple[Json, ...] = ({"return_token_ids": True}, {"detokenize": False})
 _ASKING_FOR_LOGPROBS: tuple[Json, ...] = ({"logprobs": TOP_LOGPROBS}, {"logprobs": 1})
-_TRIAL_TOKENS = 2
+_TRIAL_TOKENS, _MOST_REPLIES = 2, 64
 LONG_REPLY_TOKENS = 8  # after these, a lost state has mostly been rebuilt
 
 
@@ -70,6 +70,34 @@ def _long_samples(sampler: _Sampler, prompts: Sequence[Prompt], findings: list[F
     return samples
 
 
+def _further_samples(
+    sampler: _Sampler, prompter: Prompter, so_far: Agreement, max_tokens: int
+) -> Iterator[Sample]:
+    """The smallest fault that shows falls with the square root of the number of tokens."""
+    wanted = min(
+        2 * so_far.tokens * ((so_far.smallest_fault or 1) / LARGE_FAULT) ** 2, _MOST_REPLIES * max_tokens
+    )
+    tokens = so_far.tokens
+    for prompt in prompter.further():
+        if tokens < wanted:
+            yield (sample := sampler.one(prompt, max_tokens))
+            tokens += len(sample.logprobs)
+
+
+def _score(
+    checkpoint: Checkpoint,
+    prompter: Prompter,
+    probes: dict[str, list[Sample]],
+    stated: Rounding | None,
+    tolerance: float,
+) -> tuple[Scorer, list[Probe]]:
+    samples = [sample for group in probes.values() for sample in group]
+    scorer = Scorer(checkpoint, prompter, samples, tolerance=tolerance, stated=stated)
+    return scorer, [
+        scorer.probe(name, group, seeks_bias=name == ALONE) for name, group in probes.items() if group
+    ]
+
+
 def prove_server(
     checkpoint: Checkpoint,
     client: Client,
@@ -104,9 +132,13 @@ def prove_server(
     except Qwen35Error as failed:  # what the server has said so far may tell why
         findings += failed.findings
 
-    samples = [sample for group in probes.values() for sample in group]
-    scorer = Scorer(checkpoint, prompter, samples, tolerance=tolerance, w4a4=Switches.from_environment().w4a4)
-    scored = [scorer.probe(name, group) for name, group in probes.items() if group]
+    scorer, scored = _score(checkpoint, prompter, probes, client.rounding, tolerance)
+    if scored[0].is_in_doubt and scored[0].agreement.logprob_error is not None:
+        logger.info("asking for more replies, because a fault could hide in the rounding of these")
+        with contextlib.suppress(Qwen35Error):  # The verdict is then that there is too little evidence.
+            probes[ALONE] += _further_samples(sampler, prompter, scored[0].agreement, max_tokens)
+            scorer, scored = _score(checkpoint, prompter, probes, client.rounding, tolerance)
+    samples = probes[ALONE]
     reply = samples[0].answer.text or prompter.decode(*samples[0].tokens, special=False)
     agreements = tuple(probe.agreement for probe in scored)
     return SmokeReport(reply, (*judge(scored, scorer, long_prompt), *findings), agreements, speed=speed)

@@ -45,6 +45,14 @@ def _loops(tokens: Sequence[int]) -> bool:
     return len(tail) == _LOOP_TOKENS and any(tail[period:] == tail[:-period] for period in periods)
 
 
+def _loops_alone(scored: Scored, limits: GapLimits) -> bool:
+    """Rounding may lead a reply into a loop, but it does not keep one there against the reference."""
+    gaps = scored.gaps[len(scored.sample.tokens) - _LOOP_TOKENS :][:_LOOP_TOKENS]
+    return (
+        _loops(scored.sample.tokens) and sum(gap > 4 * limits.mean_gap for gap in gaps) >= _LOOP_TOKENS // 3
+    )
+
+
 def _runs_on(scored: Scored, limits: GapLimits, prompter: Prompter) -> bool:
     """Text hides a stop token. There, a reply that is right until the reference stops has passed one."""
     sample = scored.sample
@@ -84,6 +92,18 @@ def _verdicts(probes: Sequence[Probe], scorer: Scorer, long_prompt: int) -> Iter
     for probe in probes:
         if not probe.objection and probe.agreement.tokens < FEWEST_TOKENS:
             yield _too_little_evidence(probe)
+        elif not failed and probe.is_in_doubt:
+            smallest = probe.agreement.smallest_fault
+            shows = f"only a fault of {smallest:.2f} nats or more" if smallest else "only a gross fault"
+            message = (
+                f"this server may round its activations, so {shows} would show, which is too little evidence"
+            )
+            fix = (
+                "raise --max_tokens"
+                if probe.agreement.logprob_error
+                else "test a server that gives log-probabilities, as one without speculation does"
+            )
+            yield error(TOO_FEW_TOKENS, message, fix)
         elif not failed and probe.was_widened:
             name = probe.agreement.probe
             yield note(
@@ -104,7 +124,8 @@ def _symptoms(probes: Sequence[Probe], prompter: Prompter) -> Iterator[Finding]:
         scored
         for probe in probes
         for scored in probe.replies
-        if probe.objection and max(scored.gaps, default=0) > probe.limits.mean_gap
+        if (probe.objection and max(scored.gaps, default=0) > probe.limits.mean_gap)
+        or _loops_alone(scored, probe.limits)
     ]
     zeros = prompter.decode(*[0] * _ZERO_RUN)
     if zeroed := [s.sample for s in wrong if zeros and zeros in prompter.decode(*s.sample.tokens)]:

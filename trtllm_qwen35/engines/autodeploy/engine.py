@@ -5,31 +5,32 @@ from dataclasses import replace
 
 from ...checkpoint import Checkpoint
 from ...hosts.options.reader import COUNT_OR_0, KV_DTYPES, OptionReader, read_common_options
-from ...hosts.options.values import Options
+from ...hosts.options.values import DTYPE_BYTES, Options
 from ...planning.footprint import basic_memory
 from ...planning.memory import Memory
 from ...planning.plan import Check, Plan
 from ...planning.target import Target
 from ..trtllm.checks import hardware
-from ..trtllm.engine import HOST_CHECKS, OUR_MODEL_CHECKS, TrtllmEngine
+from ..trtllm.engine import HOST_CHECKS, OUR_MODEL_CHECKS, TrtllmEngine, step_bytes
 from . import checks as own_checks
+
+_ATTENTION = ("flashinfer", "triton", "torch", "trtllm")
 
 
 class AutoDeployEngine(TrtllmEngine):
     checks: tuple[Check, ...] = (*OUR_MODEL_CHECKS, Check(own_checks.options))
 
     def read_options(self, read: OptionReader) -> Options:
-        options = read_common_options(read, world_size=read.typed(COUNT_OR_0, "world_size") or 1)
+        options = read_common_options(
+            read, attention=_ATTENTION, world_size=read.typed(COUNT_OR_0, "world_size") or 1
+        )
         if options.kv_dtype == "auto":
             return replace(options, kv_dtype=read.choice(KV_DTYPES, "kv_cache_dtype") or "auto")
         return options
 
     def resolve(self, target: Target) -> Target:
-        """The host's gated-delta op, where it has one, chooses the type of the recurrent state."""
         host, options = target.host, target.options
-        state_dtype = "float32" if options.state_dtype == "auto" else options.state_dtype
-        if host.autodeploy_delta_rule:
-            state_dtype = "float32" if host.autodeploy_float32_state else "auto"
+        state_dtype = "float32" if host.autodeploy_float32_state else options.state_dtype
         chunked_prefill = options.chunked_prefill and host.autodeploy_chunked_prefill
         return target.with_options(state_dtype=state_dtype, chunked_prefill=chunked_prefill)
 
@@ -39,7 +40,11 @@ class AutoDeployEngine(TrtllmEngine):
         return super().why_no_images(checkpoint, target)
 
     def memory(self, plan: Plan) -> Memory:
-        return basic_memory(plan)
+        """The graph computes logits for every token of a step, and only then picks the rows that it needs."""
+        logits = (
+            plan.target.options.max_num_tokens * plan.checkpoint.config.vocab_size * DTYPE_BYTES[plan.dtype]
+        )
+        return replace(basic_memory(plan), step=max(step_bytes(plan), logits))
 
 
 class NativeAutoDeployEngine(AutoDeployEngine):

@@ -1,10 +1,9 @@
 """Which checkpoints get our model. All others, and whatever a native host has itself, are left alone."""
 
-import contextlib
 from pathlib import Path
 
 from ...checkpoint.config import qwen3_5_folder, text_section
-from ...checkpoint.files import Json, find_folder, is_hub_id, local_folder, read_json
+from ...checkpoint.files import Json, download_config, find_folder, read_json
 from ...hosts.source import has_file, is_native
 
 # A user who names any other factory has their own model.
@@ -22,12 +21,6 @@ def our_folder(options: Json) -> Path | None:
     model = options.get("model") or ""
     if options.get("model_factory") not in _STOCK_FACTORIES:
         return None
-    if is_hub_id(model) and local_folder(model) is None:
-        from huggingface_hub import hf_hub_download
-
-        with contextlib.suppress(Exception):  # the host is about to ask too, and will report it
-            hf_hub_download(model, "config.json")
-    folder = qwen3_5_folder(model)
-    if folder is None or _host_has_it(folder):
-        return None
-    return find_folder(model, options.get("revision"))
+    download_config(model, options.get("revision"))
+    folder = qwen3_5_folder(model, options.get("revision"))
+    return None if folder is None or _host_has_it(folder) else find_folder(model, options.get("revision"))

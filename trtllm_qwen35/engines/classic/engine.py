@@ -8,7 +8,10 @@ from ...planning.memory import Memory
 from ...planning.plan import Check, Plan
 from ..trtllm.checks import drafting, options
 from ..trtllm.drafting import draft_kv_heads, eagle3_bytes, replay_bytes
-from ..trtllm.engine import OUR_MODEL_CHECKS, PYTORCH_CHECKS, TrtllmEngine, mixed_step_bytes
+from ..trtllm.engine import OUR_MODEL_CHECKS, PYTORCH_CHECKS, TrtllmEngine, mixed_step_bytes, step_bytes
+
+_SAMPLER_BYTES = 9
+"""For each sequence and each token of the vocabulary, the sampler keeps a count, a bias and a flag."""
 
 
 class ClassicEngine(TrtllmEngine):
@@ -16,7 +19,6 @@ class ClassicEngine(TrtllmEngine):
     checks = (
         *OUR_MODEL_CHECKS,
         *PYTORCH_CHECKS,
-        Check(drafting.attention_kernel, needs_release=True),
         Check(drafting.draft, needs_release=True),
         Check(options.compiling, needs_release=True),
     )
@@ -30,5 +32,7 @@ class ClassicEngine(TrtllmEngine):
             basic,
             weights=basic.weights + eagle3_bytes(plan),
             state_per_sequence=basic.state_per_sequence + replay_bytes(plan),
-            workspace_per_sequence=mixed_step_bytes(plan),
+            workspace_per_sequence=mixed_step_bytes(plan)
+            + _SAMPLER_BYTES * plan.checkpoint.config.vocab_size,
+            step=step_bytes(plan),
         )

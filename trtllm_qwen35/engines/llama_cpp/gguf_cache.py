@@ -1,12 +1,11 @@
 """The GGUF files that `serve` has converted, one for each checkpoint folder."""
 
-import hashlib
-import os
 import shutil
 from pathlib import Path
 
 from ... import __version__
 from ...checkpoint import Checkpoint
+from ...checkpoint.cache import cache_home, digest
 from ...checkpoint.files import folder_stamp
 from ...findings import Severity, log, logger, printable
 
@@ -15,20 +14,11 @@ _LAYOUT = 1
 """Raise it when the converter writes other bytes for the same checkpoint."""
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def cache_folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(root, "trtllm-qwen35", "gguf")
-
-
 def cached_gguf(checkpoint: Checkpoint, *, vision: bool) -> Path:
     """Converts on the first call, and again when a file of the checkpoint has changed."""
     folder = checkpoint.folder.resolve()
-    home = cache_folder() / f"{folder.name[:64]}-{_digest(folder)}"
-    file = home / _digest((__version__, _LAYOUT, folder_stamp(folder), checkpoint.raw_config, vision)) / _FILE
+    home = cache_home("gguf", folder)
+    file = home / digest((__version__, _LAYOUT, folder_stamp(folder), checkpoint.raw_config, vision)) / _FILE
     if file.is_file() and (not vision or any(file.parent.glob("mmproj-*"))):
         return file
     from .convert import convert_to_gguf

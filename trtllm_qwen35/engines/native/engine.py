@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ...changes import Change
 from ...checkpoint import Checkpoint
 from ...checkpoint.config import has_mrope, saved_rope, text_section
+from ...checkpoint.files import find_folder
 from ...hosts.options.reader import OptionReader, read_common_options
 from ...hosts.options.values import DTYPE_BYTES, Key, Options
 from ...planning.footprint import basic_memory
@@ -14,18 +16,18 @@ from ...planning.kernel import Kernel
 from ...planning.memory import Memory
 from ...planning.plan import Check, Plan
 from ...planning.target import Target
-from ..base import Deployment, Tuner
+from ..base import Deployment, ServingEngine, Tuner
 from ..requests import RecipeRequest
 from ..trtllm.checks import hardware
 from ..trtllm.defaults import fitting_batch_size, fitting_memory_fraction
 from ..trtllm.drafting import draft_kv_heads
-from ..trtllm.engine import PYTORCH_CHECKS, READ_HOST_CHECKS, TrtllmEngine, mixed_step_bytes
-from ..trtllm.kv_cache import asks_for_fp8
+from ..trtllm.engine import PYTORCH_CHECKS, READ_HOST_CHECKS, TrtllmEngine, mixed_step_bytes, step_bytes
 from ..trtllm.tuning import HostTuner
 from .checks import acceptance, kernels, state
 from .kernels import NativeKernel
 from .loader import NativeLoader
 from .nvfp4 import marlin_settings
+from .view import cached_view, needs_view
 
 # Replay keeps two histories of this many tokens, and takes steps of up to half as many.
 _REPLAY_HISTORY, _LONGEST_REPLAY_STEP = 16, 8
@@ -81,8 +83,8 @@ class NativeEngine(TrtllmEngine):
         return read_common_options(read, keeps_default_batch=True)
 
     def has_fp8_kv_cache(self, plan: Plan) -> bool:
-        """The host takes what is asked, even where that can't work."""
-        return asks_for_fp8(plan.checkpoint, plan.target.options)
+        """The host takes the user's choice even where it can't work. A view overrides the checkpoint's."""
+        return plan.target.options.kv_dtype == "fp8" or super().has_fp8_kv_cache(plan)
 
     def why_no_images(self, checkpoint: Checkpoint, target: Target) -> str | None:
         loads = checkpoint.has_vision and target.host.vision and target.options.native_vision
@@ -96,6 +98,7 @@ class NativeEngine(TrtllmEngine):
             weights=basic.weights + (head.nbytes // plan.target.options.tp_size if head else 0),
             state_per_sequence=basic.state_per_sequence + _rollback_bytes(plan),
             workspace_per_sequence=mixed_step_bytes(plan),
+            step=step_bytes(plan),
             image_workspace=0,
         )
 
@@ -105,6 +108,15 @@ class NativeEngine(TrtllmEngine):
         defaults = (*fitting_batch_size(plan), *fitting_memory_fraction(plan))
         unset = (d for d in defaults if request.file.get(*d.key) is None and d.key not in request.flags)
         return {default.key: default.value for default in unset} | super().safe_flags(deployment)
+
+    def served_source(self, deployment: Deployment) -> str:
+        source, revision = str(deployment.request.source), deployment.request.get("revision")
+        if not needs_view(deployment.plan):
+            return source
+        return str(cached_view(find_folder(source, revision and str(revision)), Path(source).resolve().name))
+
+    def command(self, plan: Plan) -> tuple[str, ...]:
+        return ServingEngine.command(self, plan) if needs_view(plan) else super().command(plan)
 
     def tuner(self, target: Target, request: RecipeRequest) -> Tuner:
         return NativeTuner(self, target, request)

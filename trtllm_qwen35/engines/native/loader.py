@@ -74,7 +74,7 @@ class NativeLoader(Loader):
 
     def drops_kv_cache(self, plan: Plan) -> bool:
         """The host can't be told to ignore a declared FP8 cache, and long prompts need chunks."""
-        return bool(why_no_fp8(plan.target.with_options(chunked_prefill=True)))
+        return bool(why_no_fp8(plan.with_options(chunked_prefill=True)))
 
     def labels_as_mixed(self, plan: Plan) -> bool:
         return best_labelling(plan.checkpoint, plan.target.host.release).mixed

@@ -8,7 +8,7 @@ from ...checkpoint.chat_template import ChatStyle
 from ...checks import requests, weights
 from ...findings import Finding, note, size
 from ...hosts.installed import installed_transformers
-from ...hosts.options.values import Backend, Key
+from ...hosts.options.values import DTYPE_BYTES, Backend, Key
 from ...hosts.source import host_mentions
 from ...planning.kernel import Kernel
 from ...planning.plan import Check, Plan
@@ -62,13 +62,28 @@ PYTORCH_CHECKS = (Check(capacity.headroom, at_load=False), Check(options.long_pr
 _MIXED_STEP_BYTES = 8
 
 
+def step_bytes(plan: Plan) -> int:
+    """Estimates the activations of `max_num_tokens`: the residual stream's, and those of the widest block."""
+    config, options, state = plan.checkpoint.config, plan.target.options, plan.state
+    # An MLP holds the outputs of gate and up, and their product. An expert also has its input and output.
+    mlp = 3 * max(config.intermediate_size, config.shared_expert_intermediate_size) // options.head_ranks
+    mlp += config.num_experts_per_tok * (
+        3 * config.moe_intermediate_size // options.expert_tp_size + 2 * config.hidden_size
+    )
+    # Linear attention copies its inputs about three times, and keeps a state for each chunk of 64 tokens.
+    mixer = (
+        3 * (state.conv_shape[0] + state.value_heads * state.value_dim)
+        + math.prod(state.recurrent_shape) // 64
+    )
+    return options.max_num_tokens * (4 * config.hidden_size + max(mlp, mixer)) * DTYPE_BYTES[plan.dtype]
+
+
 def mixed_step_bytes(plan: Plan) -> int:
     return _MIXED_STEP_BYTES * math.prod(plan.state.recurrent_shape)
 
 
 class TrtllmEngine(ServingEngine):
     launcher = f"{__package__}.launch:serve"
-    command = ("trtllm-serve",)
     tensor_parallel = True
     whose_model = "this package's"
 
@@ -76,7 +91,7 @@ class TrtllmEngine(ServingEngine):
         return OUR_KERNELS
 
     def has_fp8_kv_cache(self, plan: Plan) -> bool:
-        return asks_for_fp8(plan.checkpoint, plan.target.options) and not why_no_fp8(plan.target)
+        return asks_for_fp8(plan.checkpoint, plan.target.options) and not why_no_fp8(plan)
 
     def describe(self, target: Target) -> str:
         return f"{target.host}, {target.backend.value} backend, {self.whose_model} Qwen3.5"
@@ -100,13 +115,16 @@ class TrtllmEngine(ServingEngine):
     def check_installation(self, request: ServingRequest, target: Target) -> Iterator[Finding]:
         if target.host.release and not request.trtllm:
             yield from transformers_pair(target.host, installed_transformers())
-            yield from () if runs_own_model(target) else hook_findings(needed=True)
+            yield from hook_findings(needed=not runs_own_model(target))
 
     def safe_flags(self, deployment: Deployment) -> dict[Key, object]:
         plan, key = deployment.plan, ("enable_chunked_prefill",)
         has_flag = plan.target.backend is Backend.PYTORCH and plan.target.host.chunked_prefill_flag
         is_unset = deployment.request.file.get(*key) is None and key not in deployment.request.flags
         return {key: True} if has_flag and is_unset and may_add_chunks(plan) else {}
+
+    def command(self, plan: Plan) -> tuple[str, ...]:
+        return ("trtllm-serve",)
 
     def capacity(self, plan: Plan) -> Capacity:
         found, needs = super().capacity(plan), plan.memory

@@ -60,7 +60,22 @@ _NATIVE_KV_CACHE = """
 """
 _GRAPHS = "batch_sizes enable_padding max_batch_size"
 _MOE = "backend disable_finalize_fusion load_balancer max_num_tokens use_low_precision_moe_combine"
+_SPECULATION = """
+    acceptance_length_threshold acceptance_window allow_advanced_sampling begin_thinking_phase_token
+    BEGIN_THINKING_PHASE_TOKEN decoding_type draft_len_schedule dynamic_tree_max_topK eagle3_layers_to_capture
+    eagle3_model_arch eagle3_one_model eagle_choices end_thinking_phase_token END_THINKING_PHASE_TOKEN
+    file_prefix greedy_sampling is_keep_all is_public_pool is_use_oldest load_format max_concurrency
+    max_draft_len max_matching_ngram_size max_non_leaves_per_layer max_total_draft_tokens mtp_eagle_one_model
+    num_eagle_layers num_nextn_predict_layers num_nextn_predict_layers_from_model_config output_directory
+    posterior_threshold relaxed_delta relaxed_topk speculative_model speculative_model_dir use_dynamic_tree
+    use_mtp_vanilla use_relaxed_acceptance_for_thinking write_interval
+"""
 _BY_SECTION = {
+    "speculative_config": (
+        _SPECULATION,
+        "advanced_sampling_mode enable_penalty mask_token_id target_layer_ids",
+    ),
+    "nvfp4_gemm_config": ("allowed_backends", ""),
     "": (_TOP, _NATIVE),
     "kv_cache_config": (_KV_CACHE, _NATIVE_KV_CACHE),
     "cuda_graph_config": (_GRAPHS, "max_num_token max_seq_len mode num_tokens seq_lens"),

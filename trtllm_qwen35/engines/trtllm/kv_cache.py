@@ -6,10 +6,11 @@ the host falls back to unfused attention, which takes tens of GiB and ignores th
 """
 
 from ...checkpoint import Checkpoint
+from ...checkpoint.names import Extra
+from ...checkpoint.shards import read_scalar
 from ...hosts.options.values import SAVE_STATE, Backend, Options
 from ...planning.plan import Plan
-from ...planning.target import Target
-from .traits import can_chunk, runs_own_model
+from .traits import can_chunk
 
 OLDEST_FP8_SM = 89
 _PAGED_FP8_SMS = (90, 100, 103)
@@ -29,9 +30,9 @@ def paged_context_features(options: Options) -> list[str]:
     return [name for name, used in features.items() if used]
 
 
-def why_no_fp8(target: Target) -> str:
+def why_no_fp8(plan: Plan) -> str:
     """Empty where an FP8 KV cache works."""
-    gpu, options = target.gpu, target.options
+    target, gpu, options = plan.target, plan.target.gpu, plan.target.options
     if gpu is None or target.backend is not Backend.PYTORCH or options.attn_backend not in (None, "TRTLLM"):
         return ""
     if gpu.sm < OLDEST_FP8_SM:
@@ -40,12 +41,32 @@ def why_no_fp8(target: Target) -> str:
     if features and gpu.sm not in _PAGED_FP8_SMS:
         listed = " and ".join(features)
         return f"the host has no attention kernel for an FP8 KV cache with {listed} on SM{gpu.sm}"
+    if features and gpu.sm == 90 and plan.dtype == "float16":
+        return "on SM90 the host reads an FP8 KV cache during prefill only for a bfloat16 model"
+    if options.speculation and gpu.sm == 90 and not target.host.native:
+        return "on SM90 this host's attention kernel for drafts and an FP8 KV cache may not compile"
     return ""
 
 
 def may_add_chunks(plan: Plan) -> bool:
-    """Whether chunked prefill would work. Our model then takes a 16-bit cache, unless the user chose FP8."""
+    """Whether chunked prefill would work. The cache may then be 16-bit, unless the user chose FP8."""
     target, options = plan.target, plan.target.options
-    keeps_fp8 = plan.fp8_kv_cache and (runs_own_model(target) or options.kv_dtype == "fp8")
-    loses_cache = keeps_fp8 and why_no_fp8(target.with_options(chunked_prefill=True))
+    loses_cache = (
+        options.kv_dtype == "fp8"
+        and plan.fp8_kv_cache
+        and why_no_fp8(plan.with_options(chunked_prefill=True))
+    )
     return can_chunk(target) and options.speculation != SAVE_STATE and not loses_cache
+
+
+def calibrated_scales(checkpoint: Checkpoint) -> dict[str, float]:
+    """Returns the FP8 cache's scale for each attention module that has one.
+
+    The host's kernels use one scale for queries, keys and values. A checkpoint has none for the queries,
+    which a small scale could clip, so no scale is below 1.
+    """
+    scales: dict[str, float] = {}
+    for name, tensor in checkpoint.tensors.extras.get(Extra.KV_SCALES, {}).items():
+        module = name.partition(".self_attn.")[0] + ".self_attn"
+        scales[module] = max(scales.get(module, 1.0), read_scalar(tensor))
+    return scales

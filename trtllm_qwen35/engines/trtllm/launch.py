@@ -7,19 +7,22 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
 from typing import NoReturn
 
 import yaml
 
 from ...findings import Qwen35Error, Severity, log, logger, note, printable, refusal, stop_on_errors
 from ...hosts.options.file import OptionsFile
+from ...hosts.options.values import KV
 from ...hosts.source import host_folder, is_native
 from ...planning.plan import Plan
 from ...planning.target import Switches
 from ..base import Deployment, Launch, refuse_media_policy
 from ..requests import Parsers
 from .parsers import choose_parsers
-from .request_options import request_options
+from .request_options import RequestOption, request_options
+from .traits import runs_own_model
 
 HOST_COMMAND = "trtllm-serve"
 _COMMAND_FIX = f"put {HOST_COMMAND} on PATH, or install TensorRT-LLM again"
@@ -41,11 +44,18 @@ def _missing_parsers(deployment: Deployment) -> Parsers:
     return Parsers(None if has_reasoning else right.reasoning, None if request.parsers.tool else right.tool)
 
 
+def _state_option(plan: Plan) -> Iterator[RequestOption]:
+    if runs_own_model(plan.target):
+        yield RequestOption(
+            (KV, "mamba_ssm_cache_dtype"), plan.state.dtype, "or it would be the model's type"
+        )
+
+
 def _request_option_flags(file: OptionsFile, plan: Plan) -> list[str]:
     """The host has no flags for these options, so it gets a copy of the user's file with them added."""
     values = copy.deepcopy(file.values)
-    for (*sections, name), value, reason in request_options(plan.target):
-        section = values.get(sections[0]) if sections else values
+    for (*sections, name), value, reason in [*request_options(plan.target), *_state_option(plan)]:
+        section = values.setdefault(sections[0], {}) if sections else values
         if isinstance(section, dict) and name not in section:
             section[name] = value
             log([note("default-applied", f"{name} is {value}, {reason}", f"set {name} to choose")])
@@ -56,16 +66,17 @@ def _request_option_flags(file: OptionsFile, plan: Plan) -> list[str]:
     return ["--extra_llm_api_options", copied.name]  # Of a flag that is given twice, the last counts.
 
 
-def _added_flags(launch: Launch) -> list[str]:
-    """Raises `Qwen35Error` unless the check passes.
+def _checked_words(launch: Launch) -> tuple[str, list[str]]:
+    """Returns the checkpoint to serve and the flags to add. Raises `Qwen35Error` unless the check passes.
 
     The force switch passes every error here, since a host may know more than we do. What can't
     work on our own model is refused again when it loads.
     """
+    deployment: Deployment | None
     try:
         deployment = launch.check(launch.request.with_file())
     except Qwen35Error as refused:
-        added, findings = [], refused.findings
+        deployment, added, findings = None, [], refused.findings
     else:
         request, findings = deployment.request, deployment.findings
         safe = {key[-1]: value for key, value in request.flags.items() if key not in launch.request.flags}
@@ -79,7 +90,7 @@ def _added_flags(launch: Launch) -> list[str]:
         stop_on_errors(findings, force=False)
     # The load logs its own notes, but not the limits of the parser that we add.
     log(f for f in findings if f.severity is not Severity.NOTE or f.code == "reasoning-parser")
-    return added
+    return deployment.engine.served_source(deployment) if deployment else str(launch.request.source), added
 
 
 def serve(launch: Launch) -> NoReturn:
@@ -93,9 +104,9 @@ def serve(launch: Launch) -> NoReturn:
         raise refusal("host-missing", message, fix)
     if is_native():
         refuse_media_policy()
-    flags = [*launch.words, *_added_flags(launch)]
-    command = [host_command(), str(launch.request.source), *(["--backend", backend] if backend else [])]
-    command += ["--host", launch.host, "--port", str(launch.port), *flags]
+    source, added = _checked_words(launch)
+    command = [host_command(), source, *(["--backend", backend] if backend else [])]
+    command += ["--host", launch.host, "--port", str(launch.port), *launch.words, *added]
     logger.info("engine: TensorRT-LLM. Running %s", printable(shlex.join(command)))
     try:
         os.execv(command[0], command)

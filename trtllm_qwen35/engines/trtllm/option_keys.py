@@ -28,6 +28,8 @@ def _judge(
     path = (section, key) if section else (key,)
     place, value, remove = file.place(*path), file.get(*path), Change(f"remove {name:.80}", ((path, None),))
     known = keys_of(section, backend, native=True)
+    if path == ("model_kwargs",) and backend is Backend.PYTORCH and host.model_kwargs is False:
+        return error("option-unknown", f"the PyTorch backend of {host} has no option {name}", remove, place)
     if key in known:
         if mentions and not mentions(key):
             return error("option-unknown", f"{host} has no option {name}", remove, place)
@@ -67,7 +69,7 @@ def check_keys(
 ) -> Iterator[Finding]:
     for section in ("", *SECTIONS):
         values = file.values.get(section, {}) if section else file.values
-        if values is None and section == "cuda_graph_config":  # which turns graphs off
+        if values is None and section in ("cuda_graph_config", "speculative_config"):  # This turns it off.
             continue
         if not isinstance(values, dict):
             message = f"{section} has no options under it; they are indented by two spaces"

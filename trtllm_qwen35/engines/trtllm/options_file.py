@@ -51,11 +51,6 @@ def _sizes(plan: Plan, goal: Goal | None, servable_context: int) -> Lines:
         yield "enable_chunked_prefill: true", "or prompts longer than max_num_tokens are rejected"
     elif not can_chunk(target):
         yield "enable_chunked_prefill: false", "this release may lose the recurrent state between chunks"
-    elif runs_own_model(target):
-        yield (
-            "enable_chunked_prefill: false",
-            "here, chunks and reuse need the 16-bit cache of `convert --gpu`",
-        )
 
 
 def _kernels(plan: Plan, goal: Goal | None, marlin_settings: list[Change]) -> Lines:
@@ -95,7 +90,7 @@ def _caches(plan: Plan) -> Lines:
         yield "  dtype: fp8", "twice the tokens, for a little accuracy"
     yield (
         f"  mamba_ssm_cache_dtype: {plan.state.dtype}",
-        "Qwen's configs name float32, which is twice bfloat16",
+        "a 16-bit state takes half, and drifts in long replies",
     )
     if options.block_reuse:
         yield "  enable_block_reuse: true", "this host snapshots the recurrent state"

@@ -58,9 +58,10 @@ def _sized(plan: Plan, tuner: Tuner) -> Plan:
     if options.chunked_prefill:
         return plan
     length = length if request.context else min(length, _LARGEST_STEP)  # A prompt must fit in one step.
-    return plan.with_options(
-        max_seq_len=length, max_num_tokens=max(length, batch * (options.draft_tokens + 1))
-    )
+    tokens = max(length, batch * (options.draft_tokens + 1))
+    if tokens <= options.max_num_tokens:
+        return plan.with_options(max_seq_len=length, max_num_tokens=tokens)
+    return _sized(plan.with_options(max_num_tokens=tokens), tuner)  # The larger step leaves less.
 
 
 def _divisions(checkpoint: Checkpoint, target: Target, gpus: int, goal: Goal | None) -> Iterator[Options]:
@@ -104,11 +105,8 @@ def _tuned(plan: Plan, goal: Goal | None) -> Plan:
 
 def _cache_types(plan: Plan, request: RecipeRequest) -> Iterator[Plan]:
     """An FP8 cache costs accuracy, so unless the checkpoint asks for it, only throughput has it first."""
-    if plan.fp8_kv_cache and why_no_fp8(plan.target):  # a native host, which would keep FP8 regardless
-        yield plan.with_options(chunked_prefill=False, block_reuse=False, max_num_tokens=_LARGEST_STEP)
-        return
     halved = plan.with_options(kv_dtype="fp8")
-    if plan.fp8_kv_cache or not halved.fp8_kv_cache or why_no_fp8(halved.target) or plan.target.gpu is None:
+    if plan.fp8_kv_cache or not halved.fp8_kv_cache or why_no_fp8(halved) or plan.target.gpu is None:
         yield plan
     else:
         yield from (halved, plan) if request.goal is Goal.THROUGHPUT else (plan, halved)
@@ -137,7 +135,6 @@ class HostTuner(Tuner):
         for division in _divisions(checkpoint, target, gpus, request.goal):
             common = replace(
                 division,
-                state_dtype="bfloat16",
                 max_num_tokens=_SMALL_STEP if small else _LARGEST_STEP,
                 chunked_prefill=can_chunk(target),
                 block_reuse=reuses,

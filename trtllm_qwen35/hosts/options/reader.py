@@ -1,20 +1,32 @@
 """The one reader of `Options`: from a file and flags, or from a running host's arguments."""
 
+import contextlib
+import difflib
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
-from ...changes import set_option
+from ...changes import remove_option, set_option
 from ...findings import Finding, error, warning
 from ..capabilities import HostCapabilities
 from .arguments import Arguments
 from .file import OptionsFile
-from .values import DTYPE_BYTES, KV, PLAIN_DRAFTING, SPECULATION, UNSET_BATCH_SIZE, Key, Options
+from .values import DTYPE_BYTES, KV, PLAIN_DRAFTING, SAVE_STATE, SPECULATION, UNSET_BATCH_SIZE, Key, Options
 
+_GRAPHS = "cuda_graph_config"
 _BUILD_SIZES = (("max_batch_size",), ("max_num_tokens",), ("max_beam_width",), ("max_seq_len",))
 KV_DTYPES = ("auto", "fp8", "nvfp4")
+_SUFFIXES = {"": 1, "k": 1 << 10, "m": 1 << 20, "%": 0.01}
+_ATTENTION = ("TRTLLM", "FLASHINFER", "VANILLA", "FLASHINFER_STAR_ATTENTION")
+_MOE_BACKENDS = ("AUTO", "CUTLASS", "CUTEDSL", "WIDEEP", "TRTLLM", "DEEPGEMM", "VANILLA", "TRITON")
+_DECODING_TYPES = (
+    *("MTP", "Eagle", "Eagle3", "NGram", "DFlash", SAVE_STATE),
+    *("Medusa", "Lookahead", "DraftTarget", "UserProvided", "AUTO"),
+)
 _CACHE_TRANSFERS = ("cache_transceiver_config", "kv_connector_config")
 
 
@@ -22,20 +34,34 @@ _CACHE_TRANSFERS = ("cache_transceiver_config", "kv_connector_config")
 class _Type:
     annotation: Any
     expected: str
-    example: object
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
         return TypeAdapter(self.annotation)
 
+    def meant(self, value: Any) -> Any:
+        """Returns the valid number that `32k`, `4,096`, `90` or `90%` stands for, if there is one."""
+        written = re.fullmatch(r"(\d+\.?\d*)([km%]?)", re.sub(r"[,_' ]", "", str(value).lower())[:20])
+        if written is None or self.annotation is bool:
+            return None
+        for divisor in (1, 100):
+            with contextlib.suppress(ValidationError):
+                return self.adapter.validate_python(float(written[1]) * _SUFFIXES[written[2]] / divisor)
+        return None
+
 
 def _whole_number(least: int) -> _Type:
-    return _Type(Annotated[int, Field(ge=least, lt=1 << 31)], f"a whole number, {least} or more", 1)
+    return _Type(Annotated[int, Field(ge=least, lt=1 << 31)], f"a whole number, {least} or more")
 
 
 _COUNT, COUNT_OR_0, _COUNT_OR_UNSET = _whole_number(1), _whole_number(0), _whole_number(-1)
-_FRACTION = _Type(Annotated[float, Field(ge=0, le=1)], "a number from 0 to 1", 0.9)
-_BOOLEAN = _Type(bool, "true or false", "false")
+_FRACTION = _Type(Annotated[float, Field(ge=0, le=1)], "a number from 0 to 1")
+_BOOLEAN = _Type(bool, "true or false")
+
+
+def _letters(name: object) -> str:
+    letters = re.sub(r"[^a-z0-9]", "", str(name).lower()[:80])
+    return {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}.get(letters, letters)
 
 
 class OptionReader:
@@ -62,11 +88,12 @@ class OptionReader:
             self.findings.append(warning("option-conflict", message, "set it in one place", place))
         return used
 
-    def _report(self, key: Key, value: Any, expected: str, example: object) -> None:
-        message = f"{'.'.join(key)} is {value!r:.80}, and must be {expected}"
-        self.findings.append(
-            error("option-invalid", message, set_option(".".join(key), example), self.source.place(*key))
-        )
+    def report(self, key: Key, value: Any, expected: str, meant: object) -> None:
+        """If nothing is known to be meant, the fix is to remove the option."""
+        name = ".".join(key)
+        fix = remove_option(name) if meant is None else set_option(name, meant)
+        message = f"{name} is {value!r:.80}, and must be {expected}"
+        self.findings.append(error("option-invalid", message, fix, self.source.place(*key)))
 
     def typed(self, kind: _Type, *key: str) -> Any:
         value = self.get(*key)
@@ -77,11 +104,11 @@ class OptionReader:
         except ValidationError:
             parsed = None
         if parsed is None or (type(parsed) is int and type(value) is bool):
-            self._report(key, value, kind.expected, kind.example)
+            self.report(key, value, kind.expected, kind.meant(value))
             return None
         quoted = type(parsed) is int and type(value) is str and key not in self.flags
         if quoted and key in _BUILD_SIZES and not self.host.quoted_sizes:
-            self._report(key, value, "a number without quotes", parsed)
+            self.report(key, value, "a number without quotes", parsed)
         return parsed
 
     def required(self, kind: _Type, example: object, *key: str) -> Any:
@@ -92,10 +119,21 @@ class OptionReader:
             )
         return self.typed(kind, *key)
 
-    def choice(self, choices: tuple[str, ...], *key: str) -> str | None:
-        lowered = str(self.source.get(*key) or self.flags.get(key)).lower()
-        example = lowered if lowered in choices else choices[0]
-        return self.typed(_Type(Literal[choices], f"one of {', '.join(choices)}", example), *key)
+    def choice(self, choices: Sequence[str], *key: str, open_ended: bool = False) -> str | None:
+        """The host compares exactly. With `open_ended`, only a near miss of one of `choices` is wrong."""
+        value = self.get(*key)
+        if value is None or value in choices:
+            return value
+        by_letters = {_letters(choice): choice for choice in choices}
+        nearest = difflib.get_close_matches(_letters(value), by_letters, 1, 0.85 if open_ended else 0.6)
+        if open_ended and not nearest:
+            return str(value)
+        self.report(key, value, f"one of {', '.join(choices)}", by_letters[nearest[0]] if nearest else None)
+        return None
+
+    def name(self, choices: Sequence[str], *key: str) -> str | None:
+        """Reads the name of a kernel or a method, of which later releases have more."""
+        return self.choice(choices, *key, open_ended=self.host.more_kernels)
 
 
 def _parallelism(read: OptionReader, world_size: int) -> dict[str, Any]:
@@ -129,7 +167,7 @@ def _snapshot_interval(read: OptionReader) -> int | None:
 
 def _caches(read: OptionReader) -> dict[str, Any]:
     state_types = ("auto", *DTYPE_BYTES, "int8") if read.host.snapshot_policy else ("auto", *DTYPE_BYTES)
-    read.typed(_Type(_COUNT.annotation, _COUNT.expected, 32), KV, "tokens_per_block")
+    read.typed(_COUNT, KV, "tokens_per_block")
     return {
         "state_dtype": read.choice(state_types, KV, "mamba_ssm_cache_dtype"),
         "kv_dtype": read.choice(KV_DTYPES, KV, "dtype"),
@@ -159,7 +197,10 @@ def _classic_draft_tokens(read: OptionReader, kind: str) -> int | None:
 def _speculation(read: OptionReader) -> dict[str, Any]:
     if read.get(SPECULATION) is None:
         return {}
-    kind = str(read.get(SPECULATION, "decoding_type") or SPECULATION)
+    read.required(_Type(Any, ""), "MTP", SPECULATION, "decoding_type")
+    kind = read.name(_DECODING_TYPES, SPECULATION, "decoding_type")
+    if kind is None:
+        return {}
     if read.host.release and not read.host.one_draft_length:
         tokens = _classic_draft_tokens(read, kind)
     else:
@@ -179,6 +220,14 @@ def _speculation(read: OptionReader) -> dict[str, Any]:
     }
 
 
+def _graph_sizes(read: OptionReader) -> None:
+    """The host takes both options only if the list is the one that it would make, which ends in the other."""
+    sizes = read.typed(_Type(list[PositiveInt], "a list of whole numbers"), _GRAPHS, "batch_sizes")
+    largest = read.typed(COUNT_OR_0, _GRAPHS, "max_batch_size")
+    if sizes and largest and (max(sizes) != largest or not {1, 2, 4} & set(range(largest + 1)) <= set(sizes)):
+        read.report((_GRAPHS, "max_batch_size"), largest, "left out beside batch_sizes", None)
+
+
 def _dtype(read: OptionReader) -> str | None:
     if overridden := read.get("model_kwargs", "dtype") or read.get("model_kwargs", "torch_dtype"):
         return str(overridden).removeprefix("torch.")
@@ -186,11 +235,18 @@ def _dtype(read: OptionReader) -> str | None:
 
 
 def read_common_options(
-    read: OptionReader, *, world_size: int = 1, keeps_default_batch: bool = False
+    read: OptionReader,
+    *,
+    attention: Sequence[str] = _ATTENTION,
+    world_size: int = 1,
+    keeps_default_batch: bool = False,
 ) -> Options:
     batch = read.typed(_COUNT, "max_batch_size")
-    moe_backend = str(read.get("moe_config", "backend") or "AUTO").upper()
-    attn_backend = read.get("attn_backend")
+    moe_backend = read.name(_MOE_BACKENDS, "moe_config", "backend")
+    attn_backend = read.name(attention, "attn_backend")
+    read.choice(("xgrammar", "llguidance"), "guided_decoding_backend")
+    read.name(("auto", "TorchSampler", "TRTLLMSampler"), "sampler_type")
+    _graph_sizes(read)
     values = {
         **_parallelism(read, world_size),
         **_caches(read),

@@ -1,5 +1,6 @@
 """Compiles Humming's kernels before a model is built, and compares each with our exact decoder."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -30,6 +31,7 @@ OVERALL_LIMIT = 0.02
 SINGLE_LIMIT = 0.125
 """Any one error, over its output's size plus the usual size in its row or column."""
 _TOKENS = 300  # more than a tile of any kernel, and no multiple of one
+_COMPILER = "cuda-toolkit[cccl,cudart,nvcc,nvrtc]>=13,<14"
 _SAMPLED_EXPERTS = 4
 _REFERENCE_ROWS = 1 << 13
 
@@ -100,7 +102,9 @@ def fault_of(plan: Plan, spec: ModuleSpec, device: torch.device) -> str:
     except (Qwen35Error, torch.OutOfMemoryError):  # the checkpoint's or the GPU's, and no fallback helps
         raise
     except Exception as cause:  # from an import, a compiler or a launch, which shard no base
-        return f"can't be compiled or run: {type(cause).__name__}: {first_line(cause)}"
+        # Humming's own advice names an extra that would replace the host's torch.
+        reason = re.sub(r"humming-kernels\[cu\d+\]", _COMPILER, first_line(cause))
+        return f"can't be compiled or run: {type(cause).__name__}: {reason}"
     return ""
 
 
@@ -115,10 +119,7 @@ def _rejections(
         if fault := fault_of(plan, specs[0], device):
             modules = first_few(patterns_of(spec.name for spec in specs))
             message = f"Humming's kernel for {shapes[0]} {fault}, so it is not used for {modules}"
-            fix = (
-                "check that humming-kernels is installed, and finds NVRTC or nvcc of torch's CUDA version; "
-                f"{SWITCH_OFF} skips it"
-            )
+            fix = f"if it finds no compiler, run pip install '{_COMPILER}'; {SWITCH_OFF} skips Humming"
             yield specs, warning("kernel-rejected", message, fix)
 
 

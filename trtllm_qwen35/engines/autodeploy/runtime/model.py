@@ -80,7 +80,7 @@ class GatedDeltaNet(_Block):
     def __init__(self, plan: Plan, name: str) -> None:
         super().__init__(plan, name)
         sizes = self.sizes
-        self.state_dtype, self.host_arguments = plan.state.dtype, ops.host_delta_rule_arguments()
+        self.state_dtype, self.uses_hosts_ops = plan.state.dtype, ops.uses_hosts_ops()
         shape = (sizes.conv_dim, 1, sizes.linear_conv_kernel_dim)
         self.conv1d = nn.ParameterDict({"weight": unfilled(*shape, dtype=getattr(torch, plan.dtype))})
         self.A_log, self.dt_bias = (unfilled(sizes.linear_num_value_heads) for _ in range(2))
@@ -88,7 +88,7 @@ class GatedDeltaNet(_Block):
 
     def _convolve(self, x: Tensor) -> Tensor:
         weight = self.conv1d["weight"]
-        if not self.host_arguments:
+        if not self.uses_hosts_ops:
             return ops.convolution(x, weight)
         padding, groups = weight.shape[2] - 1, weight.shape[0]
         return F.silu(
@@ -96,13 +96,9 @@ class GatedDeltaNet(_Block):
         )
 
     def _recur(self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        if not self.host_arguments:
+        if not self.uses_hosts_ops:
             return ops.delta_rule(q, k, v, a, b, self.A_log, self.dt_bias, self.state_dtype)
-        op = torch.ops.auto_deploy.torch_gated_delta_rule
-        if "A_log" in self.host_arguments:
-            return op(q, k, v, a, b, self.A_log, self.dt_bias)
-        q, k = (ops.unit_heads(x, v.shape[2]) for x in (q, k))
-        return op(q, k, v, ops.log_decay(a, self.A_log, self.dt_bias), b.sigmoid())
+        return torch.ops.auto_deploy.torch_gated_delta_rule(q, k, v, a, b, self.A_log, self.dt_bias)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         sizes = self.sizes

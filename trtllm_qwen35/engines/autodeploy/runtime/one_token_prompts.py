@@ -33,7 +33,7 @@ def prepare_inputs(
         return original(engine, scheduled_requests, *args, **kwargs)
     _put_one_token_prompts_last(scheduled_requests)
     prepared = original(engine, scheduled_requests, *args, **kwargs)
-    if ops.host_delta_rule_arguments():  # our own ops start a new prompt from nothing
+    if ops.uses_hosts_ops():  # our own ops start a new prompt from nothing
         for row, request in enumerate(scheduled_requests.context_requests):
             if request.context_chunk_size == 1 and request.context_current_position == 0:
                 _clear_state(caches, row)

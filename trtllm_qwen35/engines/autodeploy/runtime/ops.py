@@ -10,10 +10,10 @@ from torch import Tensor
 from ....formats import nvfp4
 
 
-def host_delta_rule_arguments() -> tuple[str, ...]:
-    """The names in the host's gated-delta op, which differ by release; empty if it has none."""
+def uses_hosts_ops() -> bool:
+    """The host's gated-delta op keeps a float32 state from the release in which it takes `A_log`."""
     op = getattr(torch.ops.auto_deploy, "torch_gated_delta_rule", None)
-    return () if op is None else tuple(argument.name for argument in op.default._schema.arguments)
+    return op is not None and any(argument.name == "A_log" for argument in op.default._schema.arguments)
 
 
 def log_decay(a: Tensor, A_log: Tensor, dt_bias: Tensor) -> Tensor:
@@ -23,8 +23,8 @@ def log_decay(a: Tensor, A_log: Tensor, dt_bias: Tensor) -> Tensor:
 def unit_heads(x: Tensor, heads: int) -> Tensor:
     """Queries or keys of length 1, one for each of `heads` value heads."""
     wide = x.float()
-    module = (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + 1e-6)).to(x.dtype)
-    return module.repeat_interleave(heads // x.shape[2], dim=2)
+    unit = (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + 1e-6)).to(x.dtype)
+    return unit.repeat_interleave(heads // x.shape[2], dim=2)
 
 
 @torch.library.custom_op("trtllm_qwen35::convolution", mutates_args=())

@@ -50,7 +50,7 @@ def add_steps(original: Callable[..., Any], optimizer: Any, config: dict[str, An
     """Within a stage, steps run in the order of this dict, and options can only append to it."""
     if not isinstance(optimizer.factory, Qwen35Factory):
         return original(optimizer, config)
-    steps = ["qwen35_require_caches"] if ops.host_delta_rule_arguments() else STEPS
+    steps = ["qwen35_require_caches"] if ops.uses_hosts_ops() else STEPS
     ordered: dict[str, Any] = {}
     for name, settings in config.items():
         if name == "initialize_cache":

@@ -21,10 +21,12 @@ def _without_snapshots(original: Callable[..., Any], *args: Any, **kwargs: Any) 
 def _with_draft_heads(
     draft_heads: list[int], original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> None:
-    """Host fault: it gives a draft's layers the target's KV heads, which an EAGLE3 draft need not have."""
-    heads = kwargs["num_kv_heads"]
+    """Host faults: it gives a draft's layers the target's KV heads, and from 1.3.0rc4 no layers at all."""
+    mask, heads = kwargs["layer_mask"], kwargs["num_kv_heads"]
     if any(count != heads for count in draft_heads):
-        kwargs["num_kv_heads"] = [heads] * len(kwargs["layer_mask"]) + draft_heads
+        kwargs["num_kv_heads"] = [heads] * len(mask) + draft_heads
+    kwargs["layer_mask"] = [*mask, *[True] * len(draft_heads)]
+    kwargs["num_layers"] += len(draft_heads)
     original(*args, **kwargs)
 
 
@@ -32,8 +34,7 @@ def _for_drafts(draft_heads: list[int]) -> contextlib.AbstractContextManager[Non
     wrappers: dict[str, Wrapper] = {
         "MambaCacheManager.__init__": _without_snapshots,
         "KVCacheManager.__init__": functools.partial(_with_draft_heads, draft_heads),
-        # Host fault: it gives MTP a KV layer for each draft token, and uses one.
-        "get_num_spec_layers": lambda _original, _config: len(draft_heads),
+        "get_num_spec_layers": lambda _original, _config: 0,  # The mask has them.
     }
     return wrapping(wrappers)
 
@@ -42,7 +43,7 @@ def _for_drafts(draft_heads: list[int]) -> contextlib.AbstractContextManager[Non
 def _state_for_every_stage(creator: Any, stages: int) -> Iterator[None]:
     """Host fault: its scheduler admits a batch for each stage, but the cache has state for one batch."""
     batch_size = creator._max_batch_size
-    if "max_batch_size * mapping.pp_size" not in host_source("_torch/pyexecutor/mamba_cache_manager.py"):
+    if "max_batch_size=max_num_sequences" not in host_source("_torch/pyexecutor/mamba_cache_manager.py"):
         creator._max_batch_size *= stages
     try:
         yield
@@ -73,3 +74,16 @@ def create_cache(
         if hasattr(config, "allow_advanced_sampling"):  # Our sampler replaces the host's.
             config.allow_advanced_sampling = False
     return cache
+
+
+def true_kv_bytes(original: Callable[..., Any], creator: Any) -> Any:
+    """Host fault: it leaves out the draft's layer, and takes a rank to hold a fraction of a KV head.
+
+    The cache then grows into the memory that was set aside for activations.
+    """
+    model = creator._model_engine.model
+    if not isinstance(model, Qwen35ForCausalLM):
+        return original(creator)
+    return max(
+        original(creator) if model.plan.target.options.pp_size > 1 else 0, model.plan.memory.kv_per_token
+    )

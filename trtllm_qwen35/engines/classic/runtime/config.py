@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from ....hosts.options.values import Backend
 from ....layers.humming.verification import verified
 from ....planning.plan import Plan
 from ....planning.target import Switches, model_dtype
+from ...trtllm.drafting import drafting
 from ...trtllm.runtime.front_end import current_device, worker_plan
 
 QWEN3_NEXT = "Qwen3NextForCausalLM"
@@ -133,6 +135,10 @@ def verify_config(original: Callable[..., Any], loader: Any, *args: Any, **kwarg
     if isinstance(model_config.pretrained_config, Qwen35HostConfig):
         plan = plan_for(model_config)
         stop_on_errors(check_plan(plan), force=plan.target.switches.force)
+        if drafting(plan):
+            # Host fault, before 1.3.0rc0: without this, drafts with the 27B's 6 query heads to a KV head go
+            # to precompiled attention kernels that don't exist. It is the default of later releases.
+            os.environ.setdefault("TRTLLM_ENABLE_XQA_JIT", "1")
         rejected = verified(plan, current_device).target.rejected
         model_config.pretrained_config.rejected_modules = sorted(rejected)
     return model_config

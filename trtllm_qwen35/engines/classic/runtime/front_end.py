@@ -31,6 +31,7 @@ def read_quantization(original: Callable[..., Any], loader: Any) -> Any:
 def _configure(args: Any, plan: Plan, defaults: list[Default]) -> None:
     changes = [*((default.key, default.value) for default in defaults), *front_end.replaced_features(args)]
     changes.append(((KV, "dtype"), "fp8" if plan.fp8_kv_cache else "auto"))
+    changes.append(((KV, "mamba_ssm_cache_dtype"), plan.state.dtype))
     for name, value in front_end.changed_arguments(args, changes).items():
         setattr(args, name, value)
     args.quant_config.kv_cache_quant_algo = QuantAlgo.FP8 if plan.fp8_kv_cache else None
@@ -84,4 +85,8 @@ def _configure_speculation(args: Any, plan: Plan) -> None:
         changes["eagle3_layers_to_capture"] = set(layers)
     known = {name: value for name, value in changes.items() if name in type(config).model_fields}
     args.speculative_config = config.model_copy(update=known)
+    if hasattr(
+        config, "_allow_separate_draft_kv_cache"
+    ):  # From 1.3.0rc4 it would build a second hybrid cache.
+        args.speculative_config._allow_separate_draft_kv_cache = False
     vars(args.speculative_config).pop("num_capture_layers", None)  # a cached property

@@ -24,6 +24,7 @@ from ....weights import repack
 from ....weights.codecs import read_plain
 from ....weights.operands import expert_operands, linear_operands, output_factors
 from ....weights.reader import Reader
+from ...trtllm.kv_cache import calibrated_scales
 from ...trtllm.runtime.front_end import current_device
 from .quantization import scales_at_run_time
 
@@ -129,3 +130,8 @@ def load_planned(model: Any, plan: Plan, weights: Any) -> None:
         if loader.is_here(name.rpartition(".")[0]):
             loader.load_plain(name, stored)
     load_modules(model, plan, plan.modules)
+    for name, scale in calibrated_scales(plan.checkpoint).items() if plan.fp8_kv_cache else ():
+        backend = model.get_submodule(name).attn
+        if hasattr(backend, "kv_scale_quant_orig"):  # Only the TRTLLM attention has scales.
+            backend.kv_scale_quant_orig = torch.tensor([scale], dtype=torch.float32, device=current_device())
+            backend.kv_scale_orig_quant = 1 / backend.kv_scale_quant_orig

@@ -35,9 +35,9 @@ class RecurrentState:
         self._cache.get_state_indices()[request_size : request_size + padding_size].fill_(PAD_SLOT_ID)
 
     def slots(self, mamba_metadata: Any) -> Tensor:
-        """Returns the slot of each request in the batch. The host's C++ cache keeps them in the metadata."""
-        uses_cpp = getattr(self._cache, "_use_cpp", False)
-        return mamba_metadata.state_indices if uses_cpp else self._cache.get_state_indices()
+        """Returns the slot of each request in the batch. Later hosts keep them in the metadata."""
+        slots = getattr(mamba_metadata, "state_indices", None)
+        return self._cache.get_state_indices() if slots is None else slots
 
     def of_layer(self, layer: Any) -> tuple[Tensor, Tensor]:
         """Returns `conv_states` and `ssm_states`, with a row for each slot."""

@@ -9,7 +9,7 @@ from ....formats import NVFP4
 from ....hosts.capabilities import SINCE
 from ....hosts.gpus import OLDEST_SM
 from ....planning.plan import Plan
-from ...trtllm.checks.kv_cache import keeping_fp8, who_asks
+from ...trtllm.checks.kv_cache import keeping_fp8
 from ...trtllm.kv_cache import why_no_fp8
 from ..nvfp4 import marlin_settings, missing_kernel, promoted_modules
 from .acceptance import converting
@@ -48,14 +48,8 @@ def four_bit_activations(plan: Plan) -> Iterator[Finding]:
 
 
 def kv_cache(plan: Plan) -> Iterator[Finding]:
-    """A native host has no option that overrides a checkpoint's FP8 cache."""
-    if not plan.fp8_kv_cache or not (reason := why_no_fp8(plan.target)):
-        return
-    steps = []
-    if plan.target.options.kv_dtype == "fp8":
-        steps.append(remove_option("kv_cache_config.dtype"))
-    if plan.checkpoint.metadata.kv_cache == "FP8":
-        steps.append(converting(plan, "serve a copy that asks for a 16-bit cache: "))
-    message = f"{who_asks(plan)} asks for an FP8 KV cache, but {reason}: it would fail, or answer wrongly"
-    fix = [*keeping_fp8(plan), together(*steps)]
-    yield error("kv-cache-unsupported", message, fix, forceable=True)
+    """The user's own choice of FP8 reaches the host as it is."""
+    if plan.fp8_kv_cache and (reason := why_no_fp8(plan)):
+        message = f"kv_cache_config.dtype asks for FP8, but {reason}: it would fail, or answer wrongly"
+        fix = [remove_option("kv_cache_config.dtype"), *keeping_fp8(plan)]
+        yield error("kv-cache-unsupported", message, fix, forceable=True)

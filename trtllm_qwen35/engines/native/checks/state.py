@@ -33,7 +33,7 @@ def block_reuse(plan: Plan) -> Iterator[Finding]:
     if not host.state_snapshots:
         message = f"reuse needs snapshots of the recurrent state, which came in {SINCE['state_snapshots']}"
         yield warning("block-reuse", message, set_option("kv_cache_config.enable_block_reuse", False))
-    elif plan.fp8_kv_cache and why_no_fp8(plan.target):
+    elif plan.fp8_kv_cache and why_no_fp8(plan):
         return  # The cache's own error says whether reuse can stay.
     elif interval is None and host.snapshot_policy:
         fix = set_option("kv_cache_config.mamba_state_config.periodic_snapshot_interval", 256)

@@ -15,15 +15,16 @@ from ....changes import (
 from ....findings import Finding, error, note, size, warning
 from ....hosts.options.values import Backend
 from ....planning.choice import Reason
-from ....planning.memory import RESERVE_BYTES, Memory
+from ....planning.memory import RESERVE_BYTES, SHORT_CONTEXT, Memory
 from ....planning.plan import Plan
 from ....planning.planner import plan_on
 from ....planning.target import Target
 from ..defaults import fitting_memory_fraction
-from ..kv_cache import why_no_fp8
+from ..kv_cache import may_add_chunks, why_no_fp8
 from ..traits import runs_own_model
 from .parallel import indivisible
 
+_STEP_SIZES = (8192, 4096, 2048, 1024, 512)
 _GPU_COUNTS = (2, 4, 8, 16, 32)
 
 
@@ -64,6 +65,18 @@ def _ways_to_shrink(plan: Plan) -> Iterator[Change]:
     yield ON_LLAMA_CPP
 
 
+def _smaller_step(plan: Plan) -> Change | None:
+    """Returns the largest of the usual steps that takes at most a third of what the weights leave."""
+    for tokens in (count for count in _STEP_SIZES if count < plan.target.options.max_num_tokens):
+        needs = plan.with_options(max_num_tokens=tokens).memory
+        if (needs.free or 0) >= 2 * needs.step + needs.per_sequence:
+            chunks = not plan.target.options.chunked_prefill and may_add_chunks(plan)
+            return together(
+                set_option("max_num_tokens", tokens), *[set_option("enable_chunked_prefill", True)] * chunks
+            )
+    return None
+
+
 def _reservation(plan: Plan, needs: Memory) -> str:
     batch = plan.batch_size
     state = size(batch * needs.state_per_sequence)
@@ -75,9 +88,19 @@ def fit(plan: Plan) -> Iterator[Finding]:
     if gpu is None or needs.free is None:
         return
     batch = plan.batch_size
-    if needs.free < needs.per_sequence:
+    if needs.free < needs.per_sequence + SHORT_CONTEXT * needs.kv_per_token and (
+        smaller := _smaller_step(plan)
+    ):
         message = (
-            f"the weights take {size(needs.weights)} a GPU and the runtime about {size(RESERVE_BYTES)}; "
+            f"a step of max_num_tokens ({plan.target.options.max_num_tokens}) takes about "
+            f"{size(needs.step)}, "
+            f"and {size(needs.free + needs.step)} are free after the weights on {gpu.name}"
+        )
+        yield error("step-too-large", message, smaller, forceable=True)
+    elif needs.free < needs.per_sequence:
+        message = (
+            f"the weights take {size(needs.weights)} a GPU and the runtime about "
+            f"{size(RESERVE_BYTES + needs.step)}; "
             f"{gpu.name} has {size(gpu.memory_bytes)}"
         )
         yield error("weights-too-large", message, list(_ways_to_shrink(plan)), forceable=True)
@@ -110,6 +133,6 @@ def context(plan: Plan) -> Iterator[Finding]:
     if tokens and options.max_seq_len and tokens < options.max_seq_len:
         message = f"the KV cache holds about {tokens} tokens, fewer than max_seq_len {options.max_seq_len}"
         fix = [set_option("max_seq_len", tokens)]
-        if not plan.fp8_kv_cache and not why_no_fp8(plan.target):
+        if not plan.fp8_kv_cache and not why_no_fp8(plan):
             fix.append(set_option("kv_cache_config.dtype", "fp8"))
         yield warning("context-too-long", message, fix)

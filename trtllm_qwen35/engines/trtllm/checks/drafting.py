@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ....changes import CLASSIC_RELEASE, NO_SPECULATION, ON_PYTORCH, set_option, together
+from ....changes import NO_SPECULATION, ON_PYTORCH, set_option, together
 from ....checkpoint.eagle3 import FIX, Eagle3Draft, read_draft
 from ....checkpoint.files import is_hub_id, local_folder
 from ....findings import Finding, Fix, Qwen35Error, error, note
@@ -11,7 +11,6 @@ from ....hosts.options.values import PLAIN_DRAFTING, SAVE_STATE, Backend
 from ....planning.plan import Plan
 from ..drafting import (
     BY_DECODING_TYPE,
-    MULTI_TOKEN_SMS,
     Drafting,
     captured_count,
     captured_layers,
@@ -21,7 +20,6 @@ from ..drafting import (
 from .parallel import tensor_parallel_instead
 from .speculation import captured_layers_exist, mtp_head
 
-_QUERY_TILE = 64
 _WITH_MTP = together(NO_SPECULATION, set_option("speculative_config.decoding_type", "MTP"))
 
 
@@ -40,6 +38,9 @@ def settings(plan: Plan) -> Iterator[Finding]:
     if options.speculation not in BY_DECODING_TYPE:
         message = f"nothing undoes recurrent state after a rejected {options.speculation} draft on this host"
         yield _unsupported(message, [_WITH_MTP, NO_SPECULATION])
+    if options.speculation == "Eagle3" and not plan.target.host.eagle3_name:
+        message = f"{plan.target.host} is not known to take the decoding_type Eagle3, and Eagle is the same"
+        yield error("option-invalid", message, set_option("speculative_config.decoding_type", "Eagle"))
     for key in options.draft_variants:
         message = (
             f"speculation is of one model, one chain of a fixed length, and exact matches; {key} changes that"
@@ -52,21 +53,6 @@ def settings(plan: Plan) -> Iterator[Finding]:
         yield _unsupported(
             f"{options.attn_backend} attention can't verify drafts", set_option("attn_backend", "TRTLLM")
         )
-
-
-def attention_kernel(plan: Plan) -> Iterator[Finding]:
-    """Read from the host's C++: its kernel for drafts tiles the query heads of one KV head."""
-    target, config = plan.target, plan.checkpoint.config
-    if drafting(plan) not in (Drafting.MTP, Drafting.EAGLE3) or target.host.drafts_with_any_heads:
-        return
-    ranks, sm = target.options.tp_size, target.gpu.sm if target.gpu else None
-    if sm is None or sm in MULTI_TOKEN_SMS or (sm == 90 and plan.fp8_kv_cache):
-        return
-    group = config.num_attention_heads // max(config.num_key_value_heads, ranks)
-    if group and _QUERY_TILE % group:
-        message = f"on SM{sm}, {target.host} can't verify drafts with {group} query heads to a KV head"
-        fix = [CLASSIC_RELEASE, NO_SPECULATION]
-        yield error("speculation-unsupported", message, fix, forceable=True)
 
 
 def _matches_the_target(plan: Plan, draft: Eagle3Draft) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ....changes import NO_SPECULATION, Change, remove_option, set_option, together
 from ....checkpoint.names import Extra
 from ....findings import Finding, error, note, warning
+from ....hosts.options.values import Backend
 from ....planning.plan import Plan
 from ..kv_cache import OLDEST_FP8_SM, asks_for_fp8, paged_context_features, why_no_fp8
 
@@ -41,12 +42,18 @@ def chosen_type(plan: Plan) -> Iterator[Finding]:
     checkpoint, options, metadata = plan.checkpoint, plan.target.options, plan.checkpoint.metadata
     if plan.fp8_kv_cache:
         count = len(checkpoint.tensors.extras.get(Extra.KV_SCALES, ()))
-        scales = f"the host uses none of the {count} stored" if count else "the checkpoint has none"
-        yield note("kv-cache", f"the KV cache is FP8, as {who_asks(plan)} asks, with a scale of 1: {scales}")
+        scales = "a scale of 1, as the checkpoint has none"
+        if count:
+            is_ours = plan.target.backend is Backend.PYTORCH and not plan.target.host.native
+            scales = (
+                "the stored scales that are above 1"
+                if is_ours
+                else f"a scale of 1, and not the {count} stored"
+            )
+        yield note("kv-cache", f"the KV cache is FP8, as {who_asks(plan)} asks, with {scales}")
     elif asks_for_fp8(checkpoint, options):
         message = (
-            f"the KV cache is {plan.dtype}, though {who_asks(plan)} asks for FP8, "
-            f"because {why_no_fp8(plan.target)}"
+            f"the KV cache is {plan.dtype}, though {who_asks(plan)} asks for FP8, because {why_no_fp8(plan)}"
         )
         if options.kv_dtype == "auto":
             yield note("kv-cache", message)
@@ -54,5 +61,5 @@ def chosen_type(plan: Plan) -> Iterator[Finding]:
             yield warning("kv-cache", message, [remove_option("kv_cache_config.dtype"), *keeping_fp8(plan)])
     elif metadata.kv_cache and options.kv_dtype == "auto":
         message = f"the KV cache is {plan.dtype}, because the declared {metadata.kv_cache} is not supported"
-        fix = [] if why_no_fp8(plan.target) else [set_option("kv_cache_config.dtype", "fp8")]
+        fix = [] if why_no_fp8(plan) else [set_option("kv_cache_config.dtype", "fp8")]
         yield note("kv-cache", message, fix, metadata.source)

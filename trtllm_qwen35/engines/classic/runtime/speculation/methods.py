@@ -20,6 +20,15 @@ def _show_drafts(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return args, kwargs | {"attn_metadata": mark_drafts(kwargs["attn_metadata"])}
 
 
+def _turn_on_drafts(metadata: Any, batch_size: int, drafts: int) -> None:
+    """Each release takes some of these arguments."""
+    arguments = dict.fromkeys(("max_draft_tokens", "max_draft_len", "max_total_draft_tokens"), drafts)
+    arguments |= {"batch_size": batch_size, "is_spec_decoding_enabled": True}
+    arguments |= {"is_spec_dec_tree": False, "is_spec_dec_dynamic_tree": False}
+    taken = inspect.signature(metadata.update_spec_dec_param).parameters
+    metadata.update_spec_dec_param(**{name: value for name, value in arguments.items() if name in taken})
+
+
 class Speculator:
     """It is made with the model, when no tensor is real yet. The host builds its cache later, and twice."""
 
@@ -65,7 +74,7 @@ class OneModelSpeculator(Speculator):
         if not metadata.is_spec_decoding_enabled and trtllm.get_sm_version() not in MULTI_TOKEN_SMS:
             # Host fault, in 1.2.0rc1: for MTP, and on SM120, attention is left to take one token a request.
             with replacing(get_sm_version=lambda: 90):
-                metadata.update_spec_dec_param(True, False, False, self.state.replay.tokens - 1)
+                _turn_on_drafts(metadata, len(self.state.replay.slots), self.state.replay.tokens - 1)
 
     def _work(self, original: Callable[..., Any], *, attn_metadata: Any, **kwargs: Any) -> Any:
         mode = attn_metadata.use_spec_decoding

@@ -11,11 +11,14 @@ from tensorrt_llm import SamplingParams
 from tensorrt_llm.serve.responses_utils import get_steady_clock_now_in_seconds
 
 from .....api.errors import ApiError, DeadEnd, PromptTooLong, Unavailable
-from .....api.generator import Generation, Generator, Output, Prompt, Token
+from .....api.generator import Generation, Generator, Output, Prompt, Rounding, Token
 from .....checkpoint.files import first_line
 from .....findings import logger
+from .....formats import INT4
 from .....layers.media import PREPARED, prepare_prompt
 from .....layers.tower import tower_of
+from .....planning.choice import Provider
+from .....planning.plan import Plan
 from .....sampling.settings import GREEDY
 from ..llm_api import CONTEXT_LENGTH_IS, LOOP_DIED, OurModel
 from ..sampling.front_end import attach
@@ -36,10 +39,16 @@ def _new_tokens(output: Any, sent: int, top: int | None) -> Sequence[Token]:
     return [_token(*pair, top) for pair in zip(output.token_ids[sent:], output.logprobs[sent:], strict=True)]
 
 
+def _rounding(plan: Plan) -> Rounding:
+    """The host's FP8 and NVFP4 kernels round their inputs to the weights' format. Humming's do not."""
+    bits = (module.stored.bits for module in plan.modules_of(Provider.HOST) if module.stored is not INT4)
+    return Rounding(min(bits, default=16), 8 if plan.fp8_kv_cache else 16, plan.target.switches.w4a4)
+
+
 class HostGenerator(Generator):
     def __init__(self, server: Any, llm: Any, model: OurModel) -> None:
         self._server, self._llm, self._model = server, llm, model
-        self._options = model.plan.target.options
+        self._options, self.rounding = model.plan.target.options, _rounding(model.plan)
         self._set_context_length(llm.args.max_seq_len or model.plan.checkpoint.config.longest_context)
         self.media_refusals = (
             dict.fromkeys(("image", "video"), model.why_no_media) if model.why_no_media else {}
