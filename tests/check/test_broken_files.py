@@ -177,10 +177,10 @@ def test_a_config_of_150_mb_is_not_read(folder):
     ("text", "trtllm", "words"),
     [
         ("".join(f"k{index}: 1\n" for index in range(90_000)), "1.2.1", "thousands of values"),
-        ("kv_cache_config: {tokens_per_block: 0}", "1.2.1", "fix: kv_cache_config: {tokens_per_block: 32}"),
+        ("kv_cache_config: {tokens_per_block: 0}", "1.2.1", "fix: remove kv_cache_config.tokens_per_block"),
         ("max_num_token: 512", "1.2.1", "did you mean max_num_tokens?"),
         ("max_batch_size: '4'", "1.2.0rc1", "without quotes"),
-        ("max_batch_size: '4'", "1.2.1", None),
+        ("max_batch_size: '4'", "1.3.0rc3", None),
         ("tensor_parallel_size: '1'\nkv_cache_config: {tokens_per_block: '32'}", "1.2.0rc1", None),
     ],
     ids=range(6),

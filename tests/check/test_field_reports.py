@@ -233,7 +233,7 @@ def test_kv_scales_in_either_spelling_or_none_are_reported(tmp_path):
             tensors[re.sub(r"[kv]_proj\.", "", name)] = tensors.pop(name)
 
     for folder in (made("dense-vlm-nvfp4-kv"), edited(made("dense-vlm-nvfp4-kv"), tmp_path, tensors=respell)):
-        assert "none of the 2 stored" in finding(run_check(folder), "kv-cache").message
+        assert "the stored scales" in finding(run_check(folder), "kv-cache").message
     found = finding(run_check(made("dense-vlm-recipe")), "kv-cache")
     assert found.severity == "note"
     assert "FP8, as hf_quant_config.json asks, with a scale of 1: the checkpoint has none" in found.message

@@ -181,7 +181,7 @@ def test_the_installation_is_probed_once(tmp_path, monkeypatch):
 def test_what_would_still_fail_after_the_fixes_is_said(tmp_path):
     report = run_check(made("moe-vlm-recipe"), "max_batch_size: many", tmp_path, gpu="t4", backend="pytorch")
     tried = finding(report, "fixes-tried")
-    assert "--backend llama.cpp" in tried.message and tried.fix == "max_batch_size: 1"
+    assert "--backend llama.cpp" in tried.message and tried.fix == "remove max_batch_size"
 
 
 def test_no_fix_sets_up_reuse_and_turns_it_off(tmp_path):

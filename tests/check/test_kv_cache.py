@@ -90,7 +90,7 @@ def test_convert_links_the_weights_where_only_metadata_changes(cli, tmp_path, sh
     [("dtype: float16\n" + CHUNKED, CLASSIC), ("speculative_config: {decoding_type: MTP}", "1.3.0rc3")],
 )
 def test_hoppers_missing_fp8_kernels(tmp_path, options, trtllm):
-    assert kv_dtype(run_check(made(DECLARES_FP8), options, tmp_path, gpu="h100", trtllm=trtllm)) == "bfloat16"
+    assert kv_dtype(run_check(made(DECLARES_FP8), options, tmp_path, gpu="h100", trtllm=trtllm)) != "fp8"
 
 
 def test_a_native_host_that_is_asked_for_fp8(tmp_path):

@@ -62,9 +62,9 @@ def test_the_motivating_options(pinned, tmp_path, backend, gpu, state, fix):
         assert run_check(pinned[NINE_B], fixed, tmp_path, gpu=gpu, backend=backend).ok
 
 
-def test_the_motivating_options_get_each_backends_own_state_type(pinned, tmp_path):
-    assert run_check(pinned[NINE_B], MOTIVATING, tmp_path).ok
-    report = run_check(pinned[NINE_B], MOTIVATING, tmp_path, backend="_autodeploy")
+@pytest.mark.parametrize("backend", ["pytorch", "_autodeploy"])
+def test_a_state_that_is_too_large_may_be_halved(pinned, tmp_path, backend):
+    report = run_check(pinned[NINE_B], MOTIVATING, tmp_path, backend=backend)
     assert "mamba_ssm_cache_dtype: bfloat16" in finding(report, "state-too-large").fix
 
 
@@ -104,18 +104,20 @@ def test_nvidias_27b_with_chunked_prefill(pinned, tmp_path, gpu, bytes_a_value):
 
 
 def test_a_mixed_step_needs_memory_that_the_host_does_not_count(pinned, tmp_path):
-    report = run_check(pinned[NINE_B], MOTIVATING, tmp_path)
+    options = f"{MOTIVATING}  mamba_ssm_cache_dtype: bfloat16\n"
+    report = run_check(pinned[NINE_B], options, tmp_path)
     found = finding(report, "memory-headroom")
-    assert report.figures["memory"]["workspace_per_sequence"] == 4 << 20  # 32 value heads of 128 x 128
-    assert "512 sequences needs 2.0 GiB" in found.message and found.place.endswith("opts.yaml:7")
+    # The kernel's workspace is for 32 value heads of 128 x 128, and the rest is the sampler's.
+    assert report.figures["memory"]["workspace_per_sequence"] == (4 << 20) + 9 * 248320
+    assert "512 sequences needs 3.1 GiB" in found.message and found.place.endswith("opts.yaml:7")
     lower = re.search(r"free_gpu_memory_fraction: ([\d.]+)", found.fix)[1]
-    fixed = run_check(pinned[NINE_B], MOTIVATING.replace("0.90", lower), tmp_path)
+    fixed = run_check(pinned[NINE_B], options.replace("0.90", lower), tmp_path)
     assert "memory-headroom" not in codes(fixed, "warning") and fixed.figures == report.figures
 
 
 def test_a_native_hosts_default_batch_size_exhausts_the_gpu(pinned):
     found = finding(run_check(pinned[NINE_B], trtllm=NATIVE), "default-batch-too-large")
-    assert "50.2 GiB" in found.message and found.fix == "max_batch_size: 256"
+    assert "98.2 GiB" in found.message and found.fix == "max_batch_size: 64"
 
 
 def test_the_longest_context_and_largest_batch_are_the_limits(pinned, tmp_path):
@@ -259,7 +261,7 @@ def test_a_recipe_for_each_goal_passes(tmp_path, name, gpu, gpus, trtllm, goal):
         and options["cuda_graph_config"]["max_batch_size"] == options["max_batch_size"]
     )
     if goal is Goal.LATENCY:
-        assert ("speculative_config" in options) != ("MTP is off" in recipe) == (trtllm == "latest")
+        assert "speculative_config" in options and "MTP is off" not in recipe
     elif gpus > 1:
         assert options["moe_expert_parallel_size"] == gpus and "moe_config" in options
         assert options.get("enable_attention_dp", False) == (trtllm != CLASSIC)

@@ -43,8 +43,9 @@ def test_nvfp4_experts_on_hopper_are_flagged_before_pull_17293():
     assert any(found.code == "format-needs-gpu" and "MARLIN" in found.fix for found in report.findings)
 
 
-def test_a_published_deployment_that_ran_passes():
+def test_a_published_deployment_that_ran_passes(tmp_path):
     (folder,) = skeletons("nvidia-Qwen3.5-397B-A17B-NVFP4")
     file = SHARED / "published" / "serve-yaml" / "srt-slurm-397b-nvfp4-rc23-aggregate.yaml"
-    report = run_check(folder, config=file, trtllm="1.3.0rc23", gpu="gb200")
+    options = yaml.safe_dump(yaml.safe_load(file.read_text())["backend"]["trtllm_config"]["aggregated"])
+    report = run_check(folder, options, tmp_path, trtllm="1.3.0rc23", gpu="gb300")
     assert report.ok, str(report)

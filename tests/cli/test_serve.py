@@ -133,7 +133,7 @@ def test_gives_a_native_host_a_batch_size(fake_host, tmp_path):
 
 def test_leaves_a_native_host_room_for_a_mixed_step(fake_host):
     make_native(fake_host)
-    install_gpu(fake_host, "9.0", 1536 + 160)
+    install_gpu(fake_host, "9.0", 1536 + 320)
     flags, _ = handed_over(made("dense-vlm-bf16"), "--max_batch_size", 256)
     assert any(re.fullmatch(r"--free_gpu_memory_fraction=0\.[1-8]\d?", flag) for flag in flags), flags
 
@@ -143,7 +143,8 @@ def test_leaves_a_native_host_room_for_a_mixed_step(fake_host):
     [
         (False, "12.0", [], True),
         (False, "12.0", ["--kv_cache_dtype=fp8"], False),
-        (True, "12.0", [], False),
+        (True, "12.0", [], True),
+        (True, "12.0", ["--kv_cache_dtype=fp8"], False),
         (True, "10.0", [], True),
     ],
 )

@@ -125,7 +125,7 @@ def test_export_has_dynamic_batch_and_length(name, host_ops, stand_in):
     graph = exported(plan)
     assert "humming_linear" in graph.code and ("humming_experts" in graph.code) == name.startswith("moe")
     assert ("trtllm_qwen35.delta_rule" in graph.code) != ("torch_gated_delta_rule" in graph.code)
-    assert ("torch_gated_delta_rule" in graph.code) == name.startswith("dense")
+    assert ("torch_gated_delta_rule" in graph.code) == name.endswith("mixed")
     load_planned(graph, plan, CPU)
     for batch, length in ((1, 70), (3, 5)):
         inputs = {"input_ids": ids[:, :length], "position_ids": torch.arange(length)[None]}

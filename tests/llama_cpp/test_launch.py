@@ -52,4 +52,4 @@ def test_a_checkpoint_is_converted_once_and_again_when_it_changes(tmp_path):
     assert cached_gguf(open_checkpoint(folder), vision=False).stat().st_mtime_ns == written
     os.utime(folder / "model.safetensors", (1, 1))
     second = cached_gguf(open_checkpoint(folder), vision=False)
-    assert second != first and list(cache_folder().rglob("*.gguf")) == [second]
+    assert second != first and list(cache_folder("gguf").rglob("*.gguf")) == [second]

@@ -267,11 +267,11 @@ def test_a_native_host_is_stopped_from_chunking_into_an_fp8_cache(native_llm, mo
         "trtllm_qwen35.engines.trtllm.runtime.front_end.current_gpu", lambda: parse_gpu("rtx5090")
     )
     folder = made("dense-vlm-recipe")
-    assert native_llm(folder).arguments == (folder, {})
+    assert native_llm(folder).arguments[0] == folder
+    view = native_llm(folder, enable_chunked_prefill=True).arguments[0]
+    assert open_checkpoint(folder).metadata.kv_cache and not open_checkpoint(view).metadata.kv_cache
     with pytest.raises(Qwen35Error, match="kv-cache-unsupported"):
-        native_llm(folder, enable_chunked_prefill=True)
-    monkeypatch.setenv("TRTLLM_QWEN35_FORCE", "1")
-    assert native_llm(folder, enable_chunked_prefill=True).arguments[1] == {"enable_chunked_prefill": True}
+        native_llm(folder, enable_chunked_prefill=True, kv_cache_config={"dtype": "fp8"})
 
 
 def test_a_native_hosts_short_logit_bias_is_padded(native_llm, tmp_path):

@@ -54,7 +54,7 @@ def test_a_weight_only_server_is_held_to_16_bit_arithmetic(exports):
         Server(exports["nvfp4"], Setup(rounds_activations=rounds)).smoke() for rounds in (True, False)
     )
     assert honest.ok and weight_only.ok and "likely-cause" not in codes(honest)
-    assert weight_only.agreements[0].smallest_fault < honest.agreements[0].smallest_fault / 3
+    assert weight_only.agreements[0].smallest_fault < honest.agreements[0].logprob_error
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ def choose_backend(request: ServingRequest, gpu: Gpu | None, host: HostCapabilit
     written = request.file.get("backend")
     if name := (request.backend or written) if flag_wins else (written or request.backend):
         if name not in [backend.value for backend in Backend]:
-            message = f"Qwen3.5 does not run on the backend {name!r}"
+            message = f"Qwen3.5 does not run on the backend {name!r:.80}"
             raise refusal("option-invalid", message, "--backend pytorch")
         return Backend(name)
     if not (request.assumes_host or host_folder()):

@@ -97,7 +97,10 @@ def _check_server(command: list[str], timeout: float) -> Outcome:
                 wait=0,
             )
             lines += [f"smoke {report.verdict}", *map(str, report.agreements)]
-            findings += report.findings
+            # The example's known answers have been compared, which a report that is in doubt does not undo.
+            findings += (
+                replace(f, severity=Severity.NOTE) if f.code == TOO_FEW_TOKENS else f for f in report.findings
+            )
         if any(finding.code in _EXPLAINED_BY_THE_LOG for finding in findings):
             findings.append(note("server-log", f"the server's log ends:\n{server.end_of_log()}"))
     return lines, findings

@@ -139,7 +139,9 @@ class Scorer:
             f"{divergence(worst, worst.gaps.index(max(gaps)), self.prompter)}"
         )
 
-    def probe(self, name: str, samples: Sequence[Sample], *, seeks_bias: bool = False) -> Probe:
+    def probe(self, name: str, samples: Sequence[Sample], further: Sequence[Sample] | None = None) -> Probe:
+        """Where `further` is given, the samples and these are also searched for a fault within the rounding."""
+        seeks_bias = further is not None
         replies = self._scored(samples)
         gaps, errors = all_gaps(replies), logprob_errors(replies)
         error, arithmetic, smallest_fault, objections = None, self.allowed, None, []
@@ -152,11 +154,16 @@ class Scorer:
                 )
             elif seeks_bias and arithmetic.rounds_activations:
                 logger.info("looking for a fault among the errors of %s", arithmetic)
-                bias = find_bias(self.checkpoint, self.prompter, replies, self._scored(samples, arithmetic))
+                every = [*samples, *(further or ())]
+                bias = find_bias(
+                    self.checkpoint, self.prompter, self._scored(every), self._scored(every, arithmetic)
+                )
                 smallest_fault = min(smallest_fault, self._tolerance * bias.smallest_fault)
                 objections.append(
                     bias.objection if bias.significance >= self._tolerance * SIGNIFICANCE else ""
                 )
+        elif GAP_LIMITS[16].allow(gaps):  # These tokens need no allowance.
+            arithmetic = Arithmetic.SIXTEEN_BIT
         limits, was_widened = self._gap_limits(samples, arithmetic)
         objections.append(self._objection_to_tokens(replies, limits))
         diverging = (

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ...api.generator import Rounding
 from ...checkpoint import Checkpoint
 from ...checkpoint.files import Json
 from ...findings import Finding, Qwen35Error, logger, note, refusal, warning
@@ -84,20 +83,6 @@ def _further_samples(
             tokens += len(sample.logprobs)
 
 
-def _score(
-    checkpoint: Checkpoint,
-    prompter: Prompter,
-    probes: dict[str, list[Sample]],
-    stated: Rounding | None,
-    tolerance: float,
-) -> tuple[Scorer, list[Probe]]:
-    samples = [sample for group in probes.values() for sample in group]
-    scorer = Scorer(checkpoint, prompter, samples, tolerance=tolerance, stated=stated)
-    return scorer, [
-        scorer.probe(name, group, seeks_bias=name == ALONE) for name, group in probes.items() if group
-    ]
-
-
 def prove_server(
     checkpoint: Checkpoint,
     client: Client,
@@ -132,13 +117,24 @@ def prove_server(
     except Qwen35Error as failed:  # what the server has said so far may tell why
         findings += failed.findings
 
-    scorer, scored = _score(checkpoint, prompter, probes, client.rounding, tolerance)
+    samples = [sample for group in probes.values() for sample in group]
+
+    def score_with(further: list[Sample]) -> tuple[Scorer, list[Probe]]:
+        scorer = Scorer(
+            checkpoint, prompter, [*samples, *further], tolerance=tolerance, stated=client.rounding
+        )
+        groups = ((name, group) for name, group in probes.items() if group)
+        return scorer, [
+            scorer.probe(name, group, further if name == ALONE else None) for name, group in groups
+        ]
+
+    scorer, scored = score_with([])
     if scored[0].is_in_doubt and scored[0].agreement.logprob_error is not None:
         logger.info("asking for more replies, because a fault could hide in the rounding of these")
         with contextlib.suppress(Qwen35Error):  # The verdict is then that there is too little evidence.
-            probes[ALONE] += _further_samples(sampler, prompter, scored[0].agreement, max_tokens)
-            scorer, scored = _score(checkpoint, prompter, probes, client.rounding, tolerance)
-    samples = probes[ALONE]
+            scorer, scored = score_with(
+                list(_further_samples(sampler, prompter, scored[0].agreement, max_tokens))
+            )
     reply = samples[0].answer.text or prompter.decode(*samples[0].tokens, special=False)
     agreements = tuple(probe.agreement for probe in scored)
     return SmokeReport(reply, (*judge(scored, scorer, long_prompt), *findings), agreements, speed=speed)
