@@ -1,6 +1,7 @@
 """Native verdicts against what people reported of those releases in public. None was reproduced here."""
 
 import pytest
+import yaml
 
 from tests.fixtures import SHARED, made
 

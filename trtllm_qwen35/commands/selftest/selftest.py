@@ -31,6 +31,7 @@ from ..convert.request import ConvertRequest
 from ..smoke.client import Client
 from ..smoke.prompts import Prompter
 from ..smoke.reply import greedy_reply
+from ..smoke.report import TOO_FEW_TOKENS
 from ..smoke.smoke import smoke
 from .server_process import running
 

@@ -140,7 +140,7 @@ class Scorer:
         )
 
     def probe(self, name: str, samples: Sequence[Sample], further: Sequence[Sample] | None = None) -> Probe:
-        """Where `further` is given, the samples and these are also searched for a fault within the rounding."""
+        """With `further` samples, all of them are also searched for a fault within the rounding."""
         seeks_bias = further is not None
         replies = self._scored(samples)
         gaps, errors = all_gaps(replies), logprob_errors(replies)

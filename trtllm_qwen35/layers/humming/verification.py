@@ -119,8 +119,10 @@ def _rejections(
         if fault := fault_of(plan, specs[0], device):
             modules = first_few(patterns_of(spec.name for spec in specs))
             message = f"Humming's kernel for {shapes[0]} {fault}, so it is not used for {modules}"
-            fix = f"check that humming-kernels is installed, and for its compiler run pip install '{_COMPILER}'; "
-                f"{SWITCH_OFF} skips it"
+            fix = (
+                "check that humming-kernels is installed, and for its compiler "
+                f"run pip install '{_COMPILER}'; {SWITCH_OFF} skips it"
+            )
             yield specs, warning("kernel-rejected", message, fix)
 
 
