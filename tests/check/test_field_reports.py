@@ -236,7 +236,7 @@ def test_kv_scales_in_either_spelling_or_none_are_reported(tmp_path):
         assert "the stored scales" in finding(run_check(folder), "kv-cache").message
     found = finding(run_check(made("dense-vlm-recipe")), "kv-cache")
     assert found.severity == "note"
-    assert "FP8, as hf_quant_config.json asks, with a scale of 1: the checkpoint has none" in found.message
+    assert "FP8, as hf_quant_config.json asks, with a scale of 1, as the checkpoint has none" in found.message
 
 
 def test_a_parallel_size_that_cuts_blocks_or_heads(tmp_path, monkeypatch):

@@ -212,10 +212,9 @@ def test_large_outputs_are_sharded_with_each_module_in_one_file(tmp_path, monkey
 
 def test_a_gpu_gets_decoded_only_what_it_has_no_kernel_for(tmp_path, monkeypatch):
     source = made("dense-vlm-mixed")
-    same = contents(convert(source, tmp_path / "same")) | {
-        "model.safetensors": contents(source)["model.safetensors"]
-    }
-    assert contents(convert(source, tmp_path / "packed", gpu="h100")) == same
+    same = contents(convert(source, tmp_path / "same"))
+    linked = same | {"model.safetensors": contents(source)["model.safetensors"]}
+    assert contents(convert(source, tmp_path / "packed", gpu="h100")) == linked
     monkeypatch.setenv("TRTLLM_QWEN35_HUMMING", "0")
     out = convert(source, tmp_path / "out", gpu="h100")
     assert {tensor.dtype for tensor in read_tensors(out).values()} == {

@@ -86,7 +86,8 @@ class Fake:
         return 200, ": ping\n\n" + "".join(lines) + "data: [DONE]\n\n"
 
     def __call__(self, handler, body):
-        self.requests.append((handler.path, body))
+        if body is not None:
+            self.requests.append((handler.path, body))
         if handler.path == "/v1/models":
             return 200, {"data": [{"id": "served", "owned_by": self.owner}]}
         return {"/v1/completions": self.complete, "/v1/chat/completions": self.chat}[handler.path](body)
