@@ -18,11 +18,12 @@ USE_TRANSFORMERS := tests/adapters tests/api/test_agent.py tests/check/test_brok
 	tests/engines/test_images.py tests/engines/test_load_model.py tests/formats/test_older_gpus.py \
 	tests/humming/test_embedded.py tests/smoke/test_reply.py
 
-SHARDS := core pytorch autodeploy serving speculation kernels
+SHARDS := core pytorch autodeploy serving reuse speculation kernels
 SHARD_core := --ignore=tests/host
 SHARD_pytorch := tests/host/pytorch
 SHARD_autodeploy := tests/host/autodeploy
 SHARD_serving := tests/host/serving
+SHARD_reuse := tests/host/reuse
 SHARD_speculation := tests/host/speculation
 SHARD_kernels := $(wildcard tests/host/test_*.py)
 

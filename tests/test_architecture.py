@@ -21,7 +21,7 @@ LAYERS = (
     ("commands",),
     ("engines",),
     ("api",),
-    ("sampling",),
+    ("sampling", "reuse"),
     ("layers",),
     ("weights",),
     ("checks",),

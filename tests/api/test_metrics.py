@@ -11,7 +11,7 @@ def test_a_busy_period_is_logged_and_an_idle_one_is_not(monkeypatch, caplog):
         figures = metrics.Metrics()
         for _ in range(2):
             figures.arrived()
-        figures.started(prompt_tokens=100, seconds=0.25)
+        figures.started(prompt_tokens=100, cached_tokens=64, seconds=0.25)
         figures.produced(tokens=7, steps=3)
         while not caplog.messages:
             await asyncio.sleep(0)
@@ -23,5 +23,5 @@ def test_a_busy_period_is_logged_and_an_idle_one_is_not(monkeypatch, caplog):
         asyncio.run(serve_one_reply())
     (line,) = caplog.messages
     assert line.startswith("1 running, 1 waiting; ") and line.endswith(
-        "0.25 s to the first token; 3.00 tokens a step"
+        "0.25 s to the first token; 64% of prompt tokens reused; 3.00 tokens a step"
     )

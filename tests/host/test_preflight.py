@@ -94,7 +94,9 @@ def _assert_accepted(host, folder, file, backend, hub_cache):
     )
 
 
-@pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file", [file for file in CONFIGS if "latest" not in file.name], ids=lambda file: file.stem
+)
 def test_shipped_configs_are_accepted(host, file, tmp_path):
     repository, commit = tmp_path / "models--OWNER--DRAFT", "0" * 40
     shutil.copytree(references.eagle3_draft()[1], repository / "snapshots" / commit)

@@ -19,6 +19,7 @@ _PREFIX = "trtllm_qwen35"
 @dataclass
 class _Totals:
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     output_tokens: int = 0
     steps: int = 0
     first_tokens: int = 0
@@ -26,6 +27,10 @@ class _Totals:
 
     def since(self, earlier: "_Totals") -> "_Totals":
         return _Totals(*(getattr(self, f.name) - getattr(earlier, f.name) for f in dataclasses.fields(self)))
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / max(self.prompt_tokens, 1)
 
     @property
     def tokens_per_step(self) -> float:
@@ -49,9 +54,10 @@ class Metrics:
         if self._period_start is None:
             self._begin_period()
 
-    def started(self, prompt_tokens: int, seconds: float) -> None:
+    def started(self, prompt_tokens: int, cached_tokens: int, seconds: float) -> None:
         self.waiting, self.running = self.waiting - 1, self.running + 1
         self._totals.prompt_tokens += prompt_tokens
+        self._totals.cached_tokens += cached_tokens
         self._totals.first_tokens += 1
         self._totals.first_token_seconds += seconds
         self._first_token_counts[bisect.bisect_left(_FIRST_TOKEN_BUCKETS, seconds)] += 1
@@ -83,6 +89,7 @@ class Metrics:
         ]
         if recent.first_tokens:
             figures.append(f"{recent.first_token_seconds / recent.first_tokens:.2f} s to the first token")
+            figures.append(f"{recent.hit_rate:.0%} of prompt tokens reused")
         if recent.tokens_per_step:
             figures.append(f"{recent.tokens_per_step:.2f} tokens a step")
         logger.info("%s", "; ".join(figures))
@@ -98,6 +105,10 @@ class Metrics:
             "requests_waiting": ("Replies that are queued, or whose prompt is being read.", self.waiting),
             "prompt_tokens_per_second": ("Over the last ten seconds.", recent.prompt_tokens / seconds),
             "output_tokens_per_second": ("Over the last ten seconds.", recent.output_tokens / seconds),
+            "prefix_hit_rate": (
+                "The share of prompt tokens reused, over the last ten seconds.",
+                recent.hit_rate,
+            ),
             "tokens_per_step": (
                 "What a decode step gave a reply, over the last ten seconds.",
                 recent.tokens_per_step,
@@ -105,6 +116,7 @@ class Metrics:
         }
         counters = {
             "prompt_tokens": ("Tokens of the prompts that were read.", totals.prompt_tokens),
+            "cached_tokens": ("Those of the prompts' tokens that were reused.", totals.cached_tokens),
             "output_tokens": ("Tokens of replies.", totals.output_tokens),
             "reply_steps": ("Steps that gave a reply tokens, counted for each reply.", totals.steps),
         }

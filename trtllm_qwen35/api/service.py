@@ -83,7 +83,8 @@ class Service:
             async with contextlib.aclosing(self.generator.generate(generation, http_request)) as outputs:
                 async for output in outputs:
                     if not started:
-                        self.metrics.started(len(generation.prompt.token_ids), time.monotonic() - submitted)
+                        seconds = time.monotonic() - submitted
+                        self.metrics.started(len(generation.prompt.token_ids), output.cached_tokens, seconds)
                         started = True
                     steps, delta = output.steps - reply.steps, reply.add(output)
                     self.metrics.produced(len(delta.tokens), steps)

@@ -33,6 +33,10 @@ class HostCapabilities:
     """Has its own Qwen3.5."""
     safe_graph_padding: bool = _since("1.2.0", "mamba_cache_manager.py at 1.3.0rc3")
     """The padding rows of a CUDA graph leave other requests' recurrent state alone."""
+    block_publishing: bool = _since("1.2.0rc1", "resource_manager.py at 1.2.0rc1")
+    """We can choose which of a prompt's blocks its KV cache offers to later prompts."""
+    awaits_offloading: bool | None = _since("1.3.0rc3", "resource_manager.py at 1.3.0rc3", earliest="1.2.0")
+    """A step waits for the blocks that come back from the CPU's memory."""
     quoted_sizes: bool | None = _since("1.3.0rc3", "commands/serve.py at 1.3.0rc3", earliest="1.2.0")
     """It converts `max_batch_size: "4"` and the like to numbers."""
     eagle3_name: bool | None = _since("1.3.0rc3", "llmapi/llm_args.py at 1.2.1", earliest="1.3.0rc0")
@@ -108,6 +112,11 @@ _SIGNS = {
         "_torch/pyexecutor/mamba_cache_manager.py",
         r"def reorder_state_indices_when_padding_requests\b",
     ),
+    "block_publishing": (
+        "_torch/pyexecutor/resource_manager.py",
+        r"(?s)= KVCacheManagerCpp\(\*\*kwargs\).*impl\.add_sequence\(.*impl\.store_blocks_for_reuse\(",
+    ),
+    "awaits_offloading": ("_torch/pyexecutor/resource_manager.py", r"impl\.refresh_blocks\("),
     "chunked_prefill_flag": ("commands/serve.py", r"--enable_chunked_prefill\b"),
     "eagle3_name": ("llmapi/llm_args.py", r'"Eagle3":'),
     "model_kwargs": ("llmapi/llm_args.py", r"\n    model_kwargs:"),

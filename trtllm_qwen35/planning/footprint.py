@@ -42,5 +42,10 @@ def basic_memory(plan: Plan, draft_kv_heads: Sequence[int] = ()) -> Memory:
     if tower and plan.loads_vision:
         weights, activations = weights + tower.num_parameters * item, tower.config.activation_values * item
     return Memory(
-        weights, plan.state.nbytes, kv, gpu.memory_bytes if gpu else None, image_workspace=activations
+        weights,
+        plan.state.nbytes,
+        kv,
+        gpu.memory_bytes if gpu else None,
+        image_workspace=activations,
+        shares_memory=bool(gpu and gpu.shares_memory),
     )

@@ -22,11 +22,16 @@ class Memory:
     """The activations of a step of `max_num_tokens`, which the host leaves room for."""
     image_workspace: int = 0
     """The vision tower's activations for the largest image. The host doesn't see these either."""
+    snapshots: int = 0
+    """The pool for prefix reuse, in the CPU's memory."""
+    shares_memory: bool = False
+    """Whether the CPU's memory is the GPU's."""
 
     @property
     def free(self) -> int | None:
         """The memory that is left for state, workspace and KV cache; None with no GPU."""
-        return None if self.gpu_bytes is None else self.gpu_bytes - RESERVE_BYTES - self.weights - self.step
+        taken = RESERVE_BYTES + self.weights + self.step + (self.snapshots if self.shares_memory else 0)
+        return None if self.gpu_bytes is None else self.gpu_bytes - taken
 
     @property
     def per_sequence(self) -> int:

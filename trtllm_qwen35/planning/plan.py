@@ -63,6 +63,10 @@ class Plan:
     def fp8_kv_cache(self) -> bool:
         return self.engine.has_fp8_kv_cache(self)
 
+    @property
+    def reuses_prefixes(self) -> bool:
+        return self.engine.reuses_prefixes(self)
+
     @cached_property
     def memory(self) -> Memory:
         return self.engine.memory(self)
@@ -96,9 +100,12 @@ class Engine(ABC):
     @abstractmethod
     def memory(self, plan: Plan) -> Memory: ...
 
-    def resolve(self, target: Target) -> Target:
-        """Returns the target with the options that this engine decides for itself."""
-        return target
+    def resolve(self, plan: Plan) -> Target:
+        """Returns the target with the options that this engine decides for itself.
+
+        The plan has no modules yet.
+        """
+        return plan.target
 
     def inventories(self, plan: Plan) -> list[Inventory]:
         """Returns the parts of the checkpoint whose linears become modules."""
@@ -106,6 +113,9 @@ class Engine(ABC):
 
     def has_fp8_kv_cache(self, plan: Plan) -> bool:
         return False
+
+    def reuses_prefixes(self, plan: Plan) -> bool:
+        return bool(plan.target.options.block_reuse)
 
     def why_no_images(self, checkpoint: Checkpoint, target: Target) -> str | None:
         if not checkpoint.has_vision:

@@ -50,7 +50,8 @@ def _fold_up_into_down(modules: dict[str, ModuleSpec]) -> None:
 
 
 def plan_on(engine: Engine, checkpoint: Checkpoint, target: Target) -> Plan:
-    empty = Plan(checkpoint, engine, target := engine.resolve(target), ())
+    target = engine.resolve(Plan(checkpoint, engine, target, ()))
+    empty = Plan(checkpoint, engine, target, ())
     division = target.options if engine.tensor_parallel else Options()
     kernels, modules = engine.kernels(target), {}
     for tensors in engine.inventories(empty):

@@ -1,6 +1,7 @@
 """Where and how a checkpoint is to run."""
 
 import os
+import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -19,27 +20,36 @@ class Switches:
     force: bool = False
     vision: bool = False
     humming: bool = True
+    snapshot_gib: float | None = None
+    """The memory for prefix reuse's snapshots, on all ranks together."""
 
     @classmethod
     def from_environment(cls) -> "Switches":
-        return cls(
-            **{switch.name: _is_on(_variable(switch.name), bool(switch.default)) for switch in fields(cls)}
-        )
+        values: dict[str, Any] = {}
+        for switch in fields(cls):
+            if text := os.environ.get(variable := _variable(switch.name), "").strip().lower():
+                values[switch.name] = (_is_on if switch.type is bool else _gibibytes)(variable, text)
+        return cls(**values)
 
     def assignments(self) -> list[str]:
         """What to put before a command to give it these switches."""
         changed = [switch.name for switch in fields(self) if getattr(self, switch.name) != switch.default]
-        return [f"{_variable(name)}={int(getattr(self, name))}" for name in changed]
+        return [f"{_variable(name)}={getattr(self, name):g}" for name in changed]
 
 
 def _variable(switch: str) -> str:
     return f"TRTLLM_QWEN35_{switch.upper()}"
 
 
-def _is_on(variable: str, default: bool) -> bool:
-    value = os.environ.get(variable, "").strip().lower()
-    if not value:
-        return default
+def _gibibytes(variable: str, value: str) -> float:
+    if not re.fullmatch(r"\d{1,4}(\.\d+)?", value):
+        raise refusal(
+            "option-invalid", f"{variable} is {value!r}", f"set {variable} to a number of GiB, such as 8"
+        )
+    return float(value)
+
+
+def _is_on(variable: str, value: str) -> bool:
     if value in ("0", "false", "no", "off"):
         return False
     if value in ("1", "true", "yes", "on"):

@@ -13,9 +13,8 @@ from tests.host.scenarios import loaded, serving, start
 from trtllm_qwen35.planning.memory import RESERVE_BYTES
 
 DENSE = "dense-vlm-nvfp4-mlp"
-STATE = (
-    3 * (640 * 3 + 6 * 64 * 64) * 2
-)  # bytes a sequence: three layers' BF16 convolution and recurrent state
+# A sequence has three layers' BF16 convolution and float32 recurrent state.
+STATE = 3 * (640 * 3 * 2 + 6 * 64 * 64 * 4)
 
 
 def _settings(folder, **options):
@@ -49,7 +48,8 @@ def test_the_kv_cache_leaves_room_for_a_mixed_step(host):
 @pytest.mark.parametrize(
     ("sm", "options", "fp8"),
     [
-        (120, {}, True),
+        (120, {}, False),
+        (120, {"kv_cache_config": {"dtype": "fp8"}}, True),
         (120, {"enable_chunked_prefill": True}, False),
         (120, {"enable_chunked_prefill": True, "kv_cache_config": {"dtype": "fp8"}}, False),
         (90, {"enable_chunked_prefill": True}, True),

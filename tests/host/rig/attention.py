@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from . import capturable, formats, hooks, kv_cache, rope, stubs
 from .config import settings
-from .kernel import FLOATS, FP8, launch, require, require_dtype
+from .kernel import FLOATS, FP8, launch, require, require_dtype, require_sm
 from .ops.registry import native
 
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
@@ -18,14 +18,14 @@ _NO_ROPE, _GPTJ, _NEOX = 0, 1, 2
 _DENSE_ARGUMENTS = """
     qkv k v output output_sf out_dtype _ kv_lengths _ _ _ context_lengths request_types _ block_offsets
     pool_pointers _ _ kv_quant kv_dequant out_scale _ cos_sin _ _ _ sinks _ _ _ layer heads kv_heads
-    head_size _ _ _ window _ _ mask _ q_scaling position_type rotary_dim _ _ _ max_positions _ _ is_mla
+    head_size _ _ _ window _ _ mask _ q_scaling position_type rotary_dim _ _ _ max_positions paged _ is_mla
     _ _ _ _ _ _ mrope_cos_sin mrope_deltas _ chunk_size _ draft_mode draft_layout
 """
 # The binding of a host that has sparse attention.
 _SPARSE_ARGUMENTS = """
     qkv k v output output_sf _ kv_lengths _ _ _ context_lengths request_types block_offsets
     pool_pointers _ _ kv_quant kv_dequant out_scale _ cos_sin _ _ _ sinks _ _ _ layer heads kv_heads
-    head_size _ _ _ window _ _ mask _ q_scaling position_type rotary_dim _ _ _ max_positions _ _ is_mla
+    head_size _ _ _ window _ _ mask _ q_scaling position_type rotary_dim _ _ _ max_positions paged _ is_mla
     _ _ _ _ _ _ mrope_cos_sin mrope_deltas _ chunk_size _ draft_mode draft_layout
     sparse_kv _ sparse_blocks _ _ _ skip_in_prefill skip_in_decode _ _ _ _ _ _ _
 """
@@ -63,12 +63,16 @@ def _project(call, qkv, positions):
     return _rotate(call, q, positions), formats.round_fp8(new) if call.cache.dtype == FP8 else new
 
 
-def _attend(call, qkv, slot, length):
-    """Append one sequence's new tokens to its slot, which then holds `length`, and attend to it."""
-    cache = call.cache[slot, :, :length]
+def _attend(call, qkv, table, length):
+    """Appends one sequence's new tokens to its pages, which then hold `length`, and attends to them."""
+    size, by_token = call.cache.shape[2], call.cache.transpose(1, 2)
+    places = table[torch.arange(length) // size], torch.arange(length) % size
     positions = torch.arange(length - len(qkv), length)
-    q, cache[:, length - len(qkv) :] = _project(call, qkv, positions)
-    k, v = (cache.float() * call.cache_scale).transpose(1, 2)
+    written = places[0][positions]
+    require(not any(map(call.pool.is_published, set(written.tolist()))), "a published block is written")
+    q, new = _project(call, qkv, positions)
+    by_token[written, places[1][positions]] = new.transpose(0, 1).to(by_token.dtype)
+    k, v = (by_token[places].float() * call.cache_scale).permute(1, 2, 0, 3)
     distance = positions[:, None] - torch.arange(length)
     return F.scaled_dot_product_attention(
         q.transpose(0, 1),
@@ -80,15 +84,17 @@ def _attend(call, qkv, slot, length):
     ).transpose(0, 1)
 
 
-def _attend_in_a_graph(call, slots):
+def _attend_in_a_graph(call, tables):
     """`_attend` for a batch of decodes."""
-    tokens = len(call.qkv) // len(slots)
+    tokens, size = len(call.qkv) // len(tables), call.cache.shape[2]
     positions = call.kv_lengths[:, None].long() - tokens + torch.arange(tokens)
     q, new = _project(call, call.qkv, positions.flatten())
     new = new.transpose(0, 1).unflatten(0, positions.shape)
-    call.cache.transpose(1, 2)[slots[:, None], positions] = new.to(call.cache.dtype)
+    call.cache.transpose(1, 2)[tables.gather(1, positions // size), positions % size] = new.to(
+        call.cache.dtype
+    )
     q = q.unflatten(0, positions.shape) * call.cache_scale
-    return (capturable.attend(q, call.cache, slots, positions, call.scale) * call.cache_scale).flatten(0, 1)
+    return (capturable.attend(q, call.cache, tables, positions, call.scale) * call.cache_scale).flatten(0, 1)
 
 
 def _tokens_of_each_decode(call, tokens, decodes):
@@ -104,20 +110,35 @@ def _tokens_of_each_decode(call, tokens, decodes):
     return each
 
 
+def _require_a_kernel_for_prompts(call, is_prompt):
+    """Without the paged kernel, a prompt would attend to its own chunk alone."""
+    has_history = (call.kv_lengths[: len(is_prompt)].cpu() > call.context_lengths[: len(is_prompt)].cpu())[
+        is_prompt.cpu()
+    ]
+    require(
+        call.paged or not has_history.any(), "a prompt reads earlier tokens only with paged context attention"
+    )
+    if call.paged and call.pool.dtype == FP8 and call.output.dtype in FLOATS:
+        require_sm(settings.sm in (100, 103) or (settings.sm == 90 and call.qkv.dtype != torch.float16))
+
+
 def _attend_each(call):
-    pool = kv_cache.pool_at(call.pool_pointers)
+    pool = call.pool = kv_cache.pool_at(call.pool_pointers)
     # A layer's heads may be of another width than the cache's, if they fill the same bytes.
     call.cache = pool.layers[call.layer].flatten(3).unflatten(3, (call.kv_heads, call.head_size))
     call.cache_scale = call.kv_dequant if pool.dtype == FP8 else 1
     call.scale = call.head_size**-0.5 / call.q_scaling
     is_prompt = call.request_types == 0
-    slots = call.block_offsets[0, : len(is_prompt), 0, 0].long()
+    width = call.block_offsets.shape[-1] if pool.enable_block_reuse else 1
+    tables = call.block_offsets[0, : len(is_prompt), 0, :width].long()
+    if is_prompt.any():
+        _require_a_kernel_for_prompts(call, is_prompt)
     prompt_tokens = sum(call.context_lengths[is_prompt].tolist())
     each = _tokens_of_each_decode(call, len(call.qkv) - prompt_tokens, int((~is_prompt).sum()))
     if settings.capturable and not is_prompt.any():
-        return _attend_in_a_graph(call, slots)
+        return _attend_in_a_graph(call, tables)
     counts = call.context_lengths.masked_fill(~is_prompt, each).tolist()
-    sequences = zip(call.qkv.split(counts), slots.tolist(), call.kv_lengths.tolist(), strict=True)
+    sequences = zip(call.qkv.split(counts), tables, call.kv_lengths.tolist(), strict=True)
     return torch.cat([_attend(call, *sequence) for sequence in sequences])
 
 

@@ -7,9 +7,9 @@ from .kernel import fused
 
 
 @fused
-def attend(q, cache, slots, positions, scale):
-    """`q` is [sequences, tokens, heads, dim]. Reads whole slots, and masks what follows each token."""
-    k, v = cache[slots].float().transpose(2, 3).unbind(1)
+def attend(q, cache, tables, positions, scale):
+    """`q` is [sequences, tokens, heads, dim]. Reads every page, and masks what follows each token."""
+    k, v = cache[tables].float().permute(2, 0, 4, 1, 3, 5).flatten(3, 4)
     visible = torch.arange(k.shape[2], device=q.device) <= positions[:, None, :, None]
     return F.scaled_dot_product_attention(
         q.transpose(1, 2), k, v, attn_mask=visible, scale=scale, enable_gqa=True

@@ -16,6 +16,8 @@ class Settings:
     interpret_triton: bool = False
     # On: decode steps use the stand-ins of `capturable`, and the KV cache has a fixed size.
     capturable: bool = False
+    # On: as from 1.3.0rc5, the scheduler reserves no room for the blocks that a prompt could reuse.
+    expects_reuse: bool = False
     # On: tensors, Triton, Humming and CUDA graphs are those of this machine's GPU. Read at installation.
     on_gpu: bool = False
 

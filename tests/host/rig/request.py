@@ -18,6 +18,11 @@ class Request:
     py_num_accepted_draft_tokens = 0
     is_dummy = is_attention_dp_dummy = is_cuda_graph_dummy = py_is_first_draft = False
     py_batch_idx = py_multimodal_data = multimodal_hashes = py_lora_task_layer_module_configs = None
+    cache_salt_id = lora_task_id = None
+    is_dummy_request, prepopulated_prompt_len = False, 0
+
+    def _set_prepopulated_prompt_len(self, length, tokens_per_block):
+        assert not length, "a test that schedules its own steps reuses nothing"
 
     @property
     def request_id(self):

@@ -43,7 +43,10 @@ def speculating(folder, settings, change=contextlib.nullcontext, **options):
     from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig
 
     config = settings and DecodingBaseConfig.from_dict(dict(settings))
-    with change(), serving(folder, speculative_config=config, **CHUNKED | options) as llm:
+    options = CHUNKED | options
+    if options["enable_chunked_prefill"] is None:
+        del options["enable_chunked_prefill"]
+    with change(), serving(folder, speculative_config=config, **options) as llm:
         yield llm
 
 

@@ -77,6 +77,7 @@ def summarize(deployment: Deployment) -> tuple[tuple[tuple[str, str], ...], dict
             "state_per_sequence": needs.state_per_sequence,
             "workspace_per_sequence": needs.workspace_per_sequence,
             "step": needs.step,
+            "snapshots": needs.snapshots,
             "kv_per_token": needs.kv_per_token,
             "kv_dtype": capacity.kv_dtype.lower(),
             "max_batch_size": capacity.batch_size,

@@ -45,3 +45,16 @@ def options(plan: Plan) -> Iterator[Finding]:
 
 def native_model(plan: Plan) -> Iterator[Finding]:
     yield note("not-checked", "this host's AutoDeploy has its own MoE model, whose limits were not checked")
+
+
+def no_prefix_reuse(plan: Plan) -> Iterator[Finding]:
+    message, wish = (
+        "prefix reuse is off, because it needs the PyTorch backend",
+        plan.target.options.block_reuse,
+    )
+    if wish:
+        yield warning(
+            "block-reuse", message, [ON_PYTORCH, set_option("kv_cache_config.enable_block_reuse", False)]
+        )
+    elif wish is None:
+        yield note("block-reuse", message)

@@ -18,7 +18,11 @@ _ATTENTION = ("flashinfer", "triton", "torch", "trtllm")
 
 
 class AutoDeployEngine(TrtllmEngine):
-    checks: tuple[Check, ...] = (*OUR_MODEL_CHECKS, Check(own_checks.options))
+    checks: tuple[Check, ...] = (
+        *OUR_MODEL_CHECKS,
+        Check(own_checks.options),
+        Check(own_checks.no_prefix_reuse),
+    )
 
     def read_options(self, read: OptionReader) -> Options:
         options = read_common_options(
@@ -28,11 +32,14 @@ class AutoDeployEngine(TrtllmEngine):
             return replace(options, kv_dtype=read.choice(KV_DTYPES, "kv_cache_dtype") or "auto")
         return options
 
-    def resolve(self, target: Target) -> Target:
-        host, options = target.host, target.options
+    def resolve(self, plan: Plan) -> Target:
+        host, options = plan.target.host, plan.target.options
         state_dtype = "float32" if host.autodeploy_float32_state else options.state_dtype
         chunked_prefill = options.chunked_prefill and host.autodeploy_chunked_prefill
-        return target.with_options(state_dtype=state_dtype, chunked_prefill=chunked_prefill)
+        return plan.target.with_options(state_dtype=state_dtype, chunked_prefill=chunked_prefill)
+
+    def reuses_prefixes(self, plan: Plan) -> bool:
+        return False
 
     def why_no_images(self, checkpoint: Checkpoint, target: Target) -> str | None:
         if checkpoint.has_vision:

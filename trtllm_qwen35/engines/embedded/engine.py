@@ -32,8 +32,9 @@ class EmbeddedEngine(ServingEngine):
     def kernels(self, target: Target) -> Sequence[Kernel]:
         return (HummingKernel(checks_dtype=True), DecodeEachStep()) if target.gpu else (DecodeEachStep(),)
 
-    def resolve(self, target: Target) -> Target:
+    def resolve(self, plan: Plan) -> Target:
         """GPUs that are too old for the host have no BF16."""
+        target = plan.target
         is_old = target.gpu is not None and target.gpu.sm < OLDEST_SM
         return target.with_options(dtype="float16") if is_old and target.options.dtype == "auto" else target
 

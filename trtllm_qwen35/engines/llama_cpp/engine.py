@@ -52,8 +52,8 @@ class LlamaCppEngine(ServingEngine):
     def kernels(self, target: Target) -> Sequence[Kernel]:
         return [GgufKernel(kind) for kind in GgufType]
 
-    def resolve(self, target: Target) -> Target:
-        return target.with_options(state_dtype="float32")
+    def resolve(self, plan: Plan) -> Target:
+        return plan.target.with_options(state_dtype="float32")
 
     def memory(self, plan: Plan) -> Memory:
         """In place of an FP8 cache it has Q8_0, with 8.5 bits a value."""

@@ -10,7 +10,7 @@ from ...planning.plan import Plan
 from .traits import runs_own_model
 
 _FIELDS = {
-    "enable_block_reuse": "block_reuse",
+    "enable_chunked_prefill": "chunked_prefill",
     "enable_padding": "graph_padding",
     "free_gpu_memory_fraction": "memory_fraction",
     "max_batch_size": "max_batch_size",
@@ -68,10 +68,11 @@ def _no_graphs_with_vanilla(plan: Plan) -> Iterator[Default]:
         yield Default(("cuda_graph_config",), None, note("default-applied", message, "attn_backend: TRTLLM"))
 
 
-def _no_block_reuse(plan: Plan) -> Iterator[Default]:
-    if plan.target.options.block_reuse is None:
-        message = "block reuse is off, because this host keeps no recurrent state for blocks"
-        yield Default((KV, "enable_block_reuse"), False, note("default-applied", message))
+def _prefix_reuse(plan: Plan) -> Iterator[Default]:
+    if plan.reuses_prefixes:
+        message = "prefix reuse is on, with chunked prefill"
+        fix = f"{KV}.enable_block_reuse: false turns it off, and TRTLLM_QWEN35_SNAPSHOT_GIB sizes its pool"
+        yield Default(("enable_chunked_prefill",), True, note("default-applied", message, fix))
 
 
 def _longest_prompt(plan: Plan) -> Iterator[Default]:
@@ -85,7 +86,7 @@ def _longest_prompt(plan: Plan) -> Iterator[Default]:
 
 def classic_defaults(plan: Plan) -> list[Default]:
     """Returns the defaults of our model, on either of the host's backends."""
-    defaults = [*_no_block_reuse(plan), *fitting_batch_size(plan)]
+    defaults = [*_prefix_reuse(plan), *fitting_batch_size(plan)]
     if plan.target.backend is Backend.AUTODEPLOY:
         return [*defaults, *_longest_prompt(plan)]
     return [

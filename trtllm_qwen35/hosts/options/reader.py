@@ -172,6 +172,9 @@ def _caches(read: OptionReader) -> dict[str, Any]:
         "state_dtype": read.choice(state_types, KV, "mamba_ssm_cache_dtype"),
         "kv_dtype": read.choice(KV_DTYPES, KV, "dtype"),
         "block_reuse": read.typed(_BOOLEAN, KV, "enable_block_reuse"),
+        "attention_window": bool(read.get(KV, "max_attention_window")),
+        "offloads_kv_cache": bool(read.get(KV, "host_cache_size")),
+        "pauses_requests": read.get("scheduler_config", "capacity_scheduler_policy") == "MAX_UTILIZATION",
         "memory_fraction": read.typed(_FRACTION, KV, "free_gpu_memory_fraction"),
         "snapshot_interval": _snapshot_interval(read),
     }
@@ -246,7 +249,8 @@ def read_common_options(
     attn_backend = read.name(attention, "attn_backend")
     read.choice(("xgrammar", "llguidance"), "guided_decoding_backend")
     read.name(("auto", "TorchSampler", "TRTLLMSampler"), "sampler_type")
-    _graph_sizes(read)
+    if not isinstance(read.source, Arguments):  # The host has checked those, and has filled in both options.
+        _graph_sizes(read)
     values = {
         **_parallelism(read, world_size),
         **_caches(read),

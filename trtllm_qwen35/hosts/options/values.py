@@ -59,9 +59,14 @@ class Options:
     max_batch_size: int | None = None
     max_num_tokens: int = 8192
     max_seq_len: int | None = None
-    chunked_prefill: bool = False
+    chunked_prefill: bool | None = None
     max_beam_width: int = 1
     block_reuse: bool | None = None
+    attention_window: bool = False
+    offloads_kv_cache: bool = False
+    """`host_cache_size` gives the KV cache a second pool, in the CPU's memory."""
+    pauses_requests: bool = False
+    """The scheduler reserves no room for replies, and pauses a request when the KV cache is full."""
     speculation: str | None = None
     draft_tokens: int = 0
     draft_model: str | None = None

@@ -38,8 +38,8 @@ class RuntimeSamplingConfig:
 class LlmRequest:
     is_dummy_request = is_child = return_perf_metrics = exclude_input_from_output = False
     end_id = pad_id = seq_slot = embedding_bias = guided_decoding_params = lora_task_id = position_ids = None
-    multimodal_hashes = multimodal_positions = multimodal_lengths = llm_request_type = None
-    parent_request_id = decoding_iter = context_current_position = 0
+    multimodal_hashes = multimodal_positions = multimodal_lengths = llm_request_type = cache_salt_id = None
+    parent_request_id = decoding_iter = context_current_position = prepopulated_prompt_len = 0
     # There is no disaggregated serving, and no encoder.
     is_context_only_request = is_encoder_init_state = False
     is_disagg_generation_init_state = is_disagg_generation_transmission_complete = False
@@ -145,7 +145,7 @@ class LlmRequest:
 
     @property
     def is_first_context_chunk(self):
-        return self.context_current_position == 0
+        return self.context_current_position == self.prepopulated_prompt_len
 
     @property
     def is_last_context_chunk(self):
@@ -154,6 +154,26 @@ class LlmRequest:
     def move_to_next_context_chunk(self):
         self.context_current_position += self.context_chunk_size
         self.context_chunk_size = 0
+
+    def _set_prepopulated_prompt_len(self, length, tokens_per_block):
+        """Only the cache calls this. A length of 0 leaves the position and the chunk as they are."""
+        if length >= self.prompt_len:
+            raise RuntimeError("the whole prompt is prepopulated")
+        self.prepopulated_prompt_len = length
+        if length:
+            end = length + self.context_chunk_size
+            self.context_current_position = length
+            self.context_chunk_size = (
+                end - end % tokens_per_block if end < self.prompt_len else end
+            ) - length
+
+    def pause(self, max_input_len):
+        """The reply so far joins the prompt."""
+        length = min(max_input_len, len(self._tokens))
+        self.max_new_tokens -= length - self.prompt_len
+        self._tokens, self.prompt_len, self._chunk_size = self._tokens[:length], length, length
+        self.state, self.seq_slot = State.CONTEXT_INIT, None
+        self.context_current_position = self.prepopulated_prompt_len = 0
 
     # Phases
 

@@ -1,5 +1,6 @@
-"""The two schedulers, with their default policies: no eviction, and first come, first served."""
+"""The two schedulers. Prompts are chunked by the default policy: first come, first served."""
 
+import collections
 from typing import NamedTuple
 
 
@@ -12,28 +13,73 @@ class Chunking(NamedTuple):
     chunk_unit_size: int
 
 
-def _require_policy(policy, name):
+def _policy(policy, *known):
     """Hosts pass a member of their own enum, or the placeholder for the compiled one's."""
-    if getattr(policy, "__name__", policy) != name:
-        raise NotImplementedError(f"the rig's scheduler has only the policy {name}")
+    if (name := getattr(policy, "__name__", policy)) not in known:
+        raise NotImplementedError(f"the rig's scheduler has only these policies: {known}")
+    return name
+
+
+def _has_started(request):
+    is_half_read = request.is_context_init_state and not request.is_first_context_chunk
+    return is_half_read or request.is_generation_in_progress_state
+
+
+def _waiting_rule(requests, blocks):
+    """A new prompt waits while another one computes the first block that it would compute."""
+    half_read = (request for request in requests if request.is_context_init_state and _has_started(request))
+    coming = set(map(blocks.find_new_context_block, half_read))
+
+    def waits(request):
+        block = None if _has_started(request) else blocks.find_new_context_block(request)
+        is_coming = block is not None and block in coming
+        coming.add(block)
+        return is_coming
+
+    return waits
 
 
 class CapacityScheduler:
-    """Admits requests while the KV cache has blocks for each one's longest reply."""
-
     def __init__(self, max_num_requests, capacity_scheduler_policy, **_):
-        _require_policy(capacity_scheduler_policy, "GUARANTEED_NO_EVICT")
+        self.policy = _policy(capacity_scheduler_policy, "GUARANTEED_NO_EVICT", "MAX_UTILIZATION")
         self.max_num_requests = max_num_requests
 
     def __call__(self, requests, blocks, peft_cache_manager):
+        requests = [r for r in requests if r.is_context_init_state or r.is_generation_in_progress_state]
+        admit = self._without_eviction if self.policy == "GUARANTEED_NO_EVICT" else self._with_pauses
+        fitting, paused = admit(requests, blocks, _waiting_rule(requests, blocks))
+        return fitting, [], paused
+
+    def _without_eviction(self, requests, blocks, waits):
+        """Admits requests while the KV cache has blocks for each one's longest reply."""
         fitting = [r for r in requests if r.is_generation_in_progress_state][: self.max_num_requests]
         free = blocks.free_num_blocks - sum(map(blocks.get_remaining_blocks_to_completion, fitting))
-        for request in (r for r in requests if r.is_context_init_state):
+        for request in (r for r in requests if r.is_context_init_state and not waits(r)):
             free -= blocks.get_remaining_blocks_to_completion(request)
             if free < 0 or len(fitting) == self.max_num_requests:
                 break
             fitting.append(request)
-        return fitting, [], []
+        return fitting, []
+
+    def _with_pauses(self, requests, blocks, waits):
+        """Admits requests that have blocks for one step, and pauses later ones to make room."""
+        fitting, paused, free = [], [], blocks.free_num_blocks
+        holders = collections.Counter(block for own in blocks.blocks.values() for block in own)
+        while requests:
+            if waits(request := requests[0]):
+                requests = requests[1:]
+            elif len(fitting) < self.max_num_requests and blocks.get_needed_blocks_one_step(request) <= free:
+                free -= blocks.get_needed_blocks_one_step(request)
+                fitting.append(request)
+                requests = requests[1:]
+            elif started := [place for place, other in enumerate(requests) if _has_started(other)]:
+                paused.append(requests[started[-1]])
+                requests = requests[: started[-1]]
+                holders.subtract(own := blocks.blocks[paused[-1].request_id])
+                free += sum(not holders[block] for block in own)
+            else:
+                break
+        return fitting, paused
 
 
 class MicroBatchScheduler:
@@ -43,7 +89,7 @@ class MicroBatchScheduler:
         self.chunking = None if ctx_chunk_config is None else Chunking(*ctx_chunk_config)
         self.max_context_length = max_context_length
         if self.chunking:
-            _require_policy(self.chunking.chunking_policy, "FIRST_COME_FIRST_SERVED")
+            _policy(self.chunking.chunking_policy, "FIRST_COME_FIRST_SERVED")
 
     def __call__(self, requests, inflight_ids, max_batch_size, max_num_tokens):
         contexts, generations, room = [], [], max_num_tokens

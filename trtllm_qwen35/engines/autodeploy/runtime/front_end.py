@@ -76,7 +76,8 @@ def _configure(llm: Any, folder: Path, given: Json) -> None:
     plan, findings = front_end.plan_here(checkpoint, Backend.AUTODEPLOY, _arguments(given, args))
     defaults = front_end.admit(plan, [*findings, *_host_findings(args, plan)])
     register_model_types()
-    given |= front_end.changed_arguments(args, ((default.key, default.value) for default in defaults))
+    changes = [front_end.NO_HOSTS_REUSE, *((default.key, default.value) for default in defaults)]
+    given |= front_end.changed_arguments(args, changes)
     given["max_num_tokens"] = plan.target.options.max_num_tokens
     _size_the_cache(given, args)
     given["model_kwargs"] = {**args.model_kwargs, factory.OPTIONS_KEY: front_end.options_for_workers(plan)}

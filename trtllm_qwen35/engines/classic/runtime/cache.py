@@ -5,12 +5,16 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ....hosts.patching import Wrapper, wrapping
+from ....hosts.patching import Wrapper, replacing, wrapping
 from ....hosts.source import host_source
+from ....planning.snapshots import pool_slabs
 from ...trtllm.drafting import draft_kv_heads
 from .layers import GatedDeltaNet
 from .model import Qwen35ForCausalLM
-from .state import RecurrentState
+from .reuse.admission import Admission
+from .reuse.blocks import ReusableBlocks
+from .reuse.prefixes import PrefixReuse
+from .state import RecurrentState, pinned_snapshots
 
 
 def _without_snapshots(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -39,6 +43,10 @@ def _for_drafts(draft_heads: list[int]) -> contextlib.AbstractContextManager[Non
     return wrapping(wrappers)
 
 
+def _with_reusable_blocks() -> contextlib.AbstractContextManager[None]:
+    return replacing(KVCacheManagerCpp=ReusableBlocks)
+
+
 @contextlib.contextmanager
 def _state_for_every_stage(creator: Any, stages: int) -> Iterator[None]:
     """Host fault: its scheduler admits a batch for each stage, but the cache has state for one batch."""
@@ -61,10 +69,20 @@ def create_cache(
     with (
         _state_for_every_stage(creator, model.plan.target.options.pp_size),
         _for_drafts(draft_heads) if model.speculation else contextlib.nullcontext(),
+        _with_reusable_blocks() if model.plan.reuses_prefixes else contextlib.nullcontext(),
     ):
         cache = original(creator, model_engine, *args, **kwargs)
     layers = [module for module in model.modules() if isinstance(module, GatedDeltaNet)]
-    state = RecurrentState(cache, model.plan.state, layers)
+    # The second cache takes over the first one's pool, because torch never gives pinned memory back.
+    slabs = pool_slabs(model.plan) if model.plan.reuses_prefixes else ()
+    snapshots = (
+        layers[0].state.snapshots
+        if layers and hasattr(layers[0], "state")
+        else pinned_snapshots(model.plan.state, slabs)
+    )
+    state = RecurrentState(cache, model.plan.state, layers, snapshots)
+    if model.plan.reuses_prefixes:
+        PrefixReuse(cache, state)
     if model.speculation:
         config = model_engine.spec_config
         state.allow_drafts(model_engine.batch_size, config.max_draft_len + 1)
@@ -74,6 +92,13 @@ def create_cache(
         if hasattr(config, "allow_advanced_sampling"):  # Our sampler replaces the host's.
             config.allow_advanced_sampling = False
     return cache
+
+
+def guard_admission(original: Callable[..., Any], executor: Any) -> Any:
+    """Wraps `start_worker`, the last call before the host's loop runs."""
+    if isinstance(getattr(executor.kv_cache_manager, "impl", None), ReusableBlocks):
+        Admission(executor)
+    return original(executor)
 
 
 def true_kv_bytes(original: Callable[..., Any], creator: Any) -> Any:

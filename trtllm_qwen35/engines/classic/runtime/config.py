@@ -124,6 +124,7 @@ def plan_for(model_config: Any) -> Plan:
         "model_kwargs": {"dtype": config.dtype},
         "speculative_config": model_config.spec_config,
         "lora_config": model_config.lora_config,
+        "kv_cache_config": {"enable_block_reuse": False},
     }
     options = dataclasses.asdict(read_common_options(OptionReader(Arguments(known), probe_host())))
     return worker_plan(checkpoint, Backend.PYTORCH, options, config.rejected_modules)

@@ -19,6 +19,7 @@ from ...trtllm.drafting import Drafting, captured_layers, drafting, eagle3_draft
 from ...trtllm.runtime import front_end
 from ...trtllm.runtime.llm_api import OurModel, require_tokenizer
 from .config import ConfigLoader
+from .reuse.cached_tokens import pass_on_cached_tokens
 
 
 def read_quantization(original: Callable[..., Any], loader: Any) -> Any:
@@ -28,8 +29,21 @@ def read_quantization(original: Callable[..., Any], loader: Any) -> Any:
     return False
 
 
+def forget_unset_flags(original: Callable[..., Any], from_flags: Any, *args: Any, **kwargs: Any) -> Any:
+    """`trtllm-serve` passes False for a flag that was not given, which would look like the user's choice."""
+    if from_flags.get("enable_chunked_prefill") is False:
+        from_flags = {name: value for name, value in from_flags.items() if name != "enable_chunked_prefill"}
+    return original(from_flags, *args, **kwargs)
+
+
+def _takes_our_loader(args: Any) -> bool:
+    """Without it the workers do not learn our options, and so can't reuse prefixes."""
+    return args.checkpoint_loader is None and args.checkpoint_format == "HF"
+
+
 def _configure(args: Any, plan: Plan, defaults: list[Default]) -> None:
     changes = [*((default.key, default.value) for default in defaults), *front_end.replaced_features(args)]
+    changes.append(front_end.NO_HOSTS_REUSE)
     changes.append(((KV, "dtype"), "fp8" if plan.fp8_kv_cache else "auto"))
     changes.append(((KV, "mamba_ssm_cache_dtype"), plan.state.dtype))
     for name, value in front_end.changed_arguments(args, changes).items():
@@ -38,7 +52,7 @@ def _configure(args: Any, plan: Plan, defaults: list[Default]) -> None:
     if getattr(args, "build_config", None) is not None:  # 1.2.0rc1 prefers this copy
         args.build_config = copy.deepcopy(args.build_config)
         args.build_config.max_batch_size = args.max_batch_size
-    if args.checkpoint_loader is None and args.checkpoint_format == "HF":
+    if _takes_our_loader(args):
         args.checkpoint_loader = HfCheckpointLoader(
             config_loader=ConfigLoader(plan.dtype, front_end.options_for_workers(plan))
         )
@@ -55,7 +69,8 @@ def check_and_configure(original: Callable[..., Any], llm: Any) -> None:
         return
     download_draft(args)  # for a model that has only now been downloaded
     checkpoint = cached_checkpoint(folder, getattr(args, "model_kwargs", None))
-    plan, findings = front_end.plan_here(checkpoint, Backend.PYTORCH, Arguments(args))
+    arguments = Arguments(args, {} if _takes_our_loader(args) else dict([front_end.NO_HOSTS_REUSE]))
+    plan, findings = front_end.plan_here(checkpoint, Backend.PYTORCH, arguments)
     defaults = front_end.admit(plan, findings)
     if plan.loads_vision:
         tower_class()
@@ -63,6 +78,8 @@ def check_and_configure(original: Callable[..., Any], llm: Any) -> None:
     llm._qwen35 = OurModel.of(plan, args)
     _configure(args, plan, defaults)
     _configure_speculation(args, plan)
+    if plan.reuses_prefixes:
+        pass_on_cached_tokens()
 
 
 def download_draft(args: Any) -> None:

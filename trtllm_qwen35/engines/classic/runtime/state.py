@@ -1,6 +1,6 @@
 """The recurrent state of the linear-attention layers. Nothing else of ours touches the host's Mamba cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,34 @@ from ....hosts.patching import Wrapper, wrap_instance
 from ....planning.state import StateSpec
 from .speculation.replay import Replay
 
+Snapshot = tuple[Tensor, Tensor]
+"""One sequence's convolution and recurrent states, each with a row for each layer."""
+
+
+def pinned_snapshots(spec: StateSpec, slabs: Sequence[int]) -> list[Snapshot]:
+    """`slabs` says how many snapshots each allocation holds."""
+    snapshots = []
+    for count in slabs:
+        for row in torch.empty(count, spec.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True):
+            recurrent, conv = row.split((spec.nbytes - spec.conv_bytes, spec.conv_bytes))
+            snapshots.append(
+                (
+                    conv.view(getattr(torch, spec.conv_dtype)).view(spec.layers, *spec.conv_shape),
+                    recurrent.view(getattr(torch, spec.dtype)).view(spec.layers, *spec.recurrent_shape),
+                )
+            )
+    return snapshots
+
 
 class RecurrentState:
     """The host builds its cache twice, and each one gets its own."""
 
     replay: Replay
 
-    def __init__(self, cache: Any, spec: StateSpec, layers: Sequence[Any]) -> None:
-        self._cache, self.spec, self._layers = cache, spec, list(layers)
+    def __init__(
+        self, cache: Any, spec: StateSpec, layers: Sequence[Any], snapshots: Sequence[Snapshot]
+    ) -> None:
+        self._cache, self.spec, self._layers, self.snapshots = cache, spec, list(layers), snapshots
         for layer in layers:
             layer.state = self
         wrap_instance(
@@ -52,6 +72,24 @@ class RecurrentState:
         # new prompt's convolution would then start from another request's history.
         mamba_metadata.has_initial_states[:prompts].zero_()
         return None
+
+    def _live_and_kept(self, request_id: int, row: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """A slot's layers do not lie together in the host's cache, so each is copied by itself."""
+        slot = self._cache.mamba_cache_index[request_id]
+        for index, layer in enumerate(self._layers):
+            for live, kept in zip(self.of_layer(layer), self.snapshots[row], strict=True):
+                yield live[slot], kept[index]
+
+    @torch.inference_mode()
+    def save(self, request_id: int, row: int) -> None:
+        """Copies are queued on the current stream, which the host orders with its steps."""
+        for live, kept in self._live_and_kept(request_id, row):
+            kept.copy_(live, non_blocking=True)
+
+    @torch.inference_mode()
+    def restore(self, request_id: int, row: int) -> None:
+        for live, kept in self._live_and_kept(request_id, row):
+            live.copy_(kept, non_blocking=True)
 
     def allow_drafts(self, sequences: int, tokens: int) -> None:
         """`tokens` is what a request has in a step: its last token, and then its draft."""

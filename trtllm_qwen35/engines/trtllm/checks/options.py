@@ -25,9 +25,6 @@ def geometry(plan: Plan) -> Iterator[Finding]:
 
 def features(plan: Plan) -> Iterator[Finding]:
     options = plan.target.options
-    if options.block_reuse:
-        message = "this host can't reuse cached blocks, because it keeps no recurrent state for them"
-        yield error("block-reuse", message, set_option("kv_cache_config.enable_block_reuse", False))
     if options.max_beam_width > 1:
         message = "this host keeps no recurrent state for beams"
         yield error("beam-search-unsupported", message, set_option("max_beam_width", 1))

@@ -18,7 +18,7 @@ from ....hosts.capabilities import probe_host
 from ....hosts.gpus import Gpu
 from ....hosts.options.arguments import Arguments
 from ....hosts.options.reader import OptionReader
-from ....hosts.options.values import Backend, Key, Options
+from ....hosts.options.values import KV, Backend, Key, Options
 from ....planning.plan import Plan
 from ....planning.planner import plan_on
 from ....planning.target import Target
@@ -31,6 +31,10 @@ EVIDENCE = (
     "This extension was run on the source of TensorRT-LLM 1.2.0rc1 and 1.3.0rc3 on a CPU, written against "
     "1.2.1 and 1.3.0rc6, and never run on a GPU. `trtllm-qwen35 selftest` tests this installation."
 )
+
+
+NO_HOSTS_REUSE: tuple[Key, object] = ((KV, "enable_block_reuse"), False)
+"""The host's own reuse keeps no recurrent state. Ours is switched on below its options."""
 
 
 def current_gpu() -> Gpu | None:

@@ -14,8 +14,9 @@ from ....checkpoint.generation_config import GenerationConfig, read_generation_c
 from ....checkpoint.tokenizer_files import has_tokenizer
 from ....hosts.adapters.tokenizer import load_tokenizer
 from ....planning.plan import Plan
+from ....reuse.turns import Headers
 from ....sampling.grammar_checker import GrammarChecker
-from ....sampling.vocabulary import VocabularySource
+from ....sampling.vocabulary import VocabularySource, cached_vocabulary
 from ..drafting import Drafting, drafting
 
 # A worker's errors reach the front end as text, which knows two of them by these words.
@@ -50,6 +51,11 @@ class OurModel:
     @property
     def why_no_media(self) -> str | None:
         return self.plan.why_no_images
+
+    @functools.cached_property
+    def headers(self) -> Headers:
+        is_needed = self.plan.reuses_prefixes and has_tokenizer(Path(self.vocabulary.folder))
+        return Headers.of(cached_vocabulary(self.vocabulary).encode) if is_needed else Headers()
 
     @functools.cached_property
     def grammars(self) -> GrammarChecker:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .....reuse.turns import Headers
 from .....sampling.settings import Sampling
 from .....sampling.vocabulary import VocabularySource
 
@@ -13,6 +14,7 @@ class Attachment:
 
     sampling: Sampling
     vocabulary: VocabularySource
+    headers: Headers
 
     def __call__(self, request_id: int, logits: Any, token_ids: Any, stream: Any, client_id: Any) -> None:
         raise RuntimeError(

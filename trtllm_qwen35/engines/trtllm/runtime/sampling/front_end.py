@@ -105,7 +105,7 @@ def attach(params: Any, sampling: Sampling, model: OurModel) -> None:
     params.logprobs = None if sampling.logprobs is None else 1  # With this the host makes room for ours.
     params.logits_processor = [
         *split_processors(params.logits_processor)[1],
-        Attachment(sampling, model.vocabulary),
+        Attachment(sampling, model.vocabulary, model.headers),
     ]
 
 

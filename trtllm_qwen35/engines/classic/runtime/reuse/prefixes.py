@@ -1,0 +1,89 @@
+"""Starts each prompt from its deepest snapshot, and takes the snapshots that later prompts will want."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .....hosts.patching import wrap_instance
+from .....reuse.index import Prefixes, SnapshotIndex
+from ....trtllm.runtime.sampling.attachment import attachment_of
+from ..state import RecurrentState
+from .blocks import ReusableBlocks
+from .cached_tokens import note_cached_tokens
+
+
+class PrefixReuse:
+    def __init__(self, cache: Any, state: RecurrentState) -> None:
+        self._state = state
+        self._blocks: ReusableBlocks = cache.impl
+        self._blocks.reuse = self
+        self.index = SnapshotIndex(len(state.snapshots), cache.tokens_per_block)
+        self._prompts: dict[int, Prefixes] = {}
+        wrap_instance(cache, "MambaHybridCacheManager.prepare_resources", self._prepare)
+
+    def _prefixes(self, request: Any) -> Prefixes | None:
+        """None for a prompt that bypasses reuse, as the host's own profiling requests do.
+
+        The tokens of all images look alike, and a prompt's logits would lack those of its reused part.
+        """
+        attachment = attachment_of(request)
+        if attachment is None or request.py_multimodal_data or request.py_return_context_logits:
+            return None
+        tokens = request.get_tokens(0)
+        owner = request.cache_salt_id, request.lora_task_id
+        return self.index.prefixes(tokens, attachment.headers.turns(tokens), owner)
+
+    def start(self, request: Any) -> int:
+        """Adds the request's sequence to the KV cache, and returns the length that it has there so far."""
+        prompt = self._prefixes(request)
+        if prompt is None:
+            return self._blocks.add_prefix(request, 0) + 1
+        start, allocated = self._match(request, prompt)
+        if start:
+            self._state.restore(request.py_request_id, self.index.row(prompt, start))
+        note_cached_tokens(request, start)
+        self.index.begin(prompt, start)
+        self._prompts[request.py_request_id] = prompt
+        self._cut(request, prompt)
+        return allocated
+
+    def _match(self, request: Any, prompt: Prefixes) -> tuple[int, int]:
+        """Returns where the prompt starts, and its sequence's length. Blocks may have been evicted."""
+        chunk_size = request.context_chunk_size
+        while True:
+            wanted = self.index.deepest(prompt)
+            matched = self._blocks.add_prefix(request, wanted)
+            self.index.forget_beyond(prompt, matched)
+            if self.index.deepest(prompt) == matched:
+                return matched, wanted + 1
+            self._blocks.remove_sequence(request.py_request_id, request, False)
+            request.context_current_position = 0
+            request.context_chunk_size = chunk_size
+
+    def _cut(self, request: Any, prompt: Prefixes) -> None:
+        start = request.context_current_position
+        request.context_chunk_size = (
+            self.index.chunk_end(prompt, start, start + request.context_chunk_size) - start
+        )
+
+    def _prepare(self, original: Callable[..., Any], scheduled: Any) -> Any:
+        """A snapshot is taken just before the next chunk.
+
+        With overlap, any later moment is a step too late.
+        """
+        for request in scheduled.context_requests:
+            if prompt := self._prompts.get(request.py_request_id):
+                length = request.context_current_position
+                if self.index.wants(prompt, length):
+                    self._state.save(request.py_request_id, self.index.claim(prompt, length))
+                    self._blocks.publish(request, length)
+                self._cut(request, prompt)
+        return original(scheduled)
+
+    def forget(self, request: Any) -> None:
+        """A paused request comes back with a longer prompt."""
+        self._prompts.pop(request.request_id, None)
+
+    def clear(self) -> None:
+        """A prompt that is half read has a state from the old weights, so it takes no more snapshots."""
+        self.index.clear()
+        self._prompts.clear()
