@@ -15,7 +15,7 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX="$(CURDIR)/$(VENV)/
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 USE_TRANSFORMERS := tests/adapters tests/api/test_agent.py tests/check/test_broken_files.py \
-	tests/engines/test_images.py tests/engines/test_load_model.py tests/formats/test_older_gpus.py \
+	tests/engines/test_images.py tests/engines/test_reuse.py tests/engines/test_load_model.py tests/formats/test_older_gpus.py \
 	tests/humming/test_embedded.py tests/smoke/test_reply.py
 
 SHARDS := core pytorch autodeploy serving reuse speculation kernels

@@ -21,4 +21,4 @@ stream_interval: 10                   # tokens a streamed event, which spares th
 kv_cache_config:
   free_gpu_memory_fraction: 0.9       # the rest is for activations
   mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
-  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks
+  enable_block_reuse: true            # a conversation's next turn reads only what is new

@@ -13,6 +13,6 @@ max_seq_len: 262144                   # each token takes 20.0 KiB of bfloat16 KV
 max_num_tokens: 8192                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 kv_cache_config:
-  free_gpu_memory_fraction: 0.78      # leaves 16.0 GiB to the system, which shares this memory
+  free_gpu_memory_fraction: 0.77      # leaves 16.0 GiB to the system, which shares this memory
   mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
-  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks
+  enable_block_reuse: true            # a conversation's next turn reads only what is new

@@ -20,7 +20,7 @@ cuda_graph_config:
 kv_cache_config:
   free_gpu_memory_fraction: 0.9       # the rest is for activations
   mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
-  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks
+  enable_block_reuse: true            # a conversation's next turn reads only what is new
 speculative_config:                   # its buffers are counted in the state above
   decoding_type: Eagle                # the same replies in fewer steps
   speculative_model_dir: OWNER/DRAFT  # it must have been trained for this model

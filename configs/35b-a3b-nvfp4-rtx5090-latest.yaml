@@ -9,7 +9,7 @@
 # note[not-checked]: only JSON files and headers were read: scales and weights are assumed to be sound
 
 max_batch_size: 8                     # each reserves 78.5 MiB of state; few users, so that each is fast
-max_seq_len: 262144                   # each token takes 22.0 KiB of bfloat16 KV cache; RoPE serves no more
+max_seq_len: 131072                   # each token takes 37.4 KiB of bfloat16 KV cache
 max_num_tokens: 2048                  # in one step; more would delay running replies
 enable_chunked_prefill: true          # or prompts longer than max_num_tokens are rejected
 cuda_graph_config:
@@ -20,7 +20,9 @@ generation_config: auto               # or generation_config.json is ignored
 kv_cache_config:
   free_gpu_memory_fraction: 0.9       # the rest is for activations
   mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
-  enable_block_reuse: false           # its snapshots of the state would take the cache's memory
+  enable_block_reuse: true            # a conversation's next turn reads only what is new
+  mamba_state_config:
+    periodic_snapshot_interval: 4096  # more snapshots would take more memory than keys and values do
 speculative_config:                   # its buffers are counted in the state above
   decoding_type: MTP                  # the same replies in fewer steps
   max_draft_len: 3                    # draft tokens a step

@@ -16,7 +16,9 @@ from trtllm_qwen35.api.generator import Generator, Output, Prompt, Token
 from trtllm_qwen35.api.routes import make_app
 from trtllm_qwen35.api.service import Service
 from trtllm_qwen35.checkpoint.generation_config import read_generation_config
+from trtllm_qwen35.engines.embedded.runtime.conversation import Conversation, continues_prompts
 from trtllm_qwen35.engines.embedded.runtime.generator import EmbeddedGenerator
+from trtllm_qwen35.reuse.turns import Headers
 from trtllm_qwen35.sampling.vocabulary import Vocabulary, VocabularySource
 
 
@@ -58,7 +60,10 @@ def service_of(folder, generator=None, template=None, model=None):
             model or load_model(folder, torch.float32),
             open_checkpoint(folder).config.longest_context,
         )
-        generator = EmbeddedGenerator(model, vocabulary.source, context, "images are off")
+        conversation = (
+            Conversation(model, Headers.of(vocabulary.encode), 8) if continues_prompts(model) else None
+        )
+        generator = EmbeddedGenerator(model, vocabulary.source, context, "images are off", conversation)
     template = template or vocabulary.chat_template
     return Service("served", generator, vocabulary, read_generation_config(folder), template)
 

@@ -152,6 +152,23 @@ def _state_lost_in_decoding(_model):
     )
 
 
+class StaleReuse:
+    """A prompt that was seen before starts at its last block, with those blocks and without their state."""
+
+    def __init__(self, _model):
+        self._forward = modeling.Qwen3_5GatedDeltaNet.forward
+
+    def patch(self):
+        def from_the_last_block(module, hidden_states, cache=None, attention_mask=None, **options):
+            reused = (hidden_states.shape[1] - 1) // 32 * 32
+            earlier = [self._forward(module, hidden_states[:, :reused])] if reused else []
+            return torch.cat(
+                [*earlier, self._forward(module, hidden_states[:, reused:], cache, **options)], dim=1
+            )
+
+        return mock.patch.object(modeling.Qwen3_5GatedDeltaNet, "forward", from_the_last_block)
+
+
 _NORMS = r"layernorm|[qk]_norm|model\.norm"
 FAULTS = {
     "one matrix x 1.1": _edit(r"layers\.0\.mlp\.down_proj", lambda w: 1.1 * w),
@@ -170,6 +187,7 @@ FAULTS = {
     "attention not scaled": _unscaled_attention,
     "state lost between chunks": _state_lost_between_chunks,
     "state lost in decoding": _state_lost_in_decoding,
+    "stale state in reuse": StaleReuse,
     "in_proj_a and in_proj_b swapped": _swap("in_proj_a", "in_proj_b"),
     "gate and up swapped": _swap("gate_proj", "up_proj"),
     "convolution reversed": _edit("conv1d", lambda w: w.flip(-1)),
@@ -203,6 +221,8 @@ class Server:
         self.prompter, self.model = Prompter(self.checkpoint), load_model(folder, dtype=self.setup.dtype)
         self.model.set_attn_implementation(self.setup.attention)
         patches = [fault and fault(self.model), self.setup.fp8_kv_cache and _with_an_fp8_kv_cache(self.model)]
+        self._stale = patches.pop(0) if isinstance(patches[0], StaleReuse) else None
+        self._salts = set()
         if self.setup.recurrent_prefill:
             patches.append(
                 mock.patch.object(
@@ -254,11 +274,22 @@ class Server:
             ]
             self.replies[prompt.text] = listed[:end]
 
-    def complete(self, text, max_tokens, **_):
+    def _warm_reply(self, text):
+        cold = self.replies[text]
+        with self._stale.patch():
+            self._answer([self.prompter.plain(text)], 1, 8)
+        warm, self.replies[text] = self.replies[text], cold
+        return warm
+
+    def complete(self, text, max_tokens, cache_salt=None, **_):
+        is_warm = cache_salt is not None and cache_salt in self._salts
+        self._salts.add(cache_salt)
         if text not in self.replies:
             unanswered = [prompt for prompt in self.prompter.further() if prompt.text not in self.replies]
             self._answer(unanswered[:32], 32, DEFAULT_MAX_TOKENS)
-        tokens = tuple(self.replies[text][:max_tokens])
+        tokens = tuple(
+            (self._warm_reply(text) if is_warm and self._stale else self.replies[text])[:max_tokens]
+        )
         ids = tuple(token.id for token in tokens)
         finish = "stop" if ids[-1] in self.prompter.stops else "length"
         return Answer(

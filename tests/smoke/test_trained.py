@@ -107,3 +107,10 @@ def test_a_wrong_scale_fails(base, exports, tmp_path, name, scale, factor):
     assert (errors(report), report.comparison.parts_at) == (["export-differs"], "model.layers.1.mlp"), str(
         report
     )
+
+
+def test_stale_reuse_is_named(base):
+    report = Server(base, fault=FAULTS["stale state in reuse"]).smoke()
+    assert [found.code for found in report.findings if found.severity == "error"] == ["stale-reuse"], str(
+        report
+    )

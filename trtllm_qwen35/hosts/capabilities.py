@@ -37,6 +37,8 @@ class HostCapabilities:
     """We can choose which of a prompt's blocks its KV cache offers to later prompts."""
     awaits_offloading: bool | None = _since("1.3.0rc3", "resource_manager.py at 1.3.0rc3", earliest="1.2.0")
     """A step waits for the blocks that come back from the CPU's memory."""
+    pauses_after_sampling: bool | None = _since("1.3.0rc3", "py_executor.py at 1.3.0rc3", earliest="1.2.0")
+    """With overlapped steps, it pauses a request only once that has its latest token."""
     quoted_sizes: bool | None = _since("1.3.0rc3", "commands/serve.py at 1.3.0rc3", earliest="1.2.0")
     """It converts `max_batch_size: "4"` and the like to numbers."""
     eagle3_name: bool | None = _since("1.3.0rc3", "llmapi/llm_args.py at 1.2.1", earliest="1.3.0rc0")
@@ -117,6 +119,10 @@ _SIGNS = {
         r"(?s)= KVCacheManagerCpp\(\*\*kwargs\).*impl\.add_sequence\(.*impl\.store_blocks_for_reuse\(",
     ),
     "awaits_offloading": ("_torch/pyexecutor/resource_manager.py", r"impl\.refresh_blocks\("),
+    "pauses_after_sampling": (
+        "_torch/pyexecutor/py_executor.py",
+        r"_terminate_requests\(scheduled_batch\.paused_requests\)",
+    ),
     "chunked_prefill_flag": ("commands/serve.py", r"--enable_chunked_prefill\b"),
     "eagle3_name": ("llmapi/llm_args.py", r'"Eagle3":'),
     "model_kwargs": ("llmapi/llm_args.py", r"\n    model_kwargs:"),

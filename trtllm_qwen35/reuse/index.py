@@ -65,6 +65,12 @@ class SnapshotIndex:
         for key in (key for end, key in prompt.keys.items() if end > length and key in self._rows):
             self._drop(key)
 
+    def forget_others(self, prompt: Prefixes) -> None:
+        """Drops every snapshot that is not of one of the prompt's prefixes."""
+        own = set(prompt.keys.values())
+        for key in [key for key in self._rows if key not in own]:
+            self._drop(key)
+
     def _drop(self, key: bytes) -> None:
         self._free_rows.append(self._rows.pop(key))
         self._turn_ends.discard(key)

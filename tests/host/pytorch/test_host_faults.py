@@ -84,8 +84,8 @@ def test_the_host_chooses_the_hybrid_cache_with_the_types_in_force(host):
     assert host.call(_cache, made("dense-vlm-nvfp4-kv"), dtype="auto") == (hybrid, torch.float32, True)
     assert "float32 recurrent state; kv_cache_config.mamba_ssm_cache_dtype" in host.output
     options = {"dtype": "auto", "kv_cache_config": {"mamba_ssm_cache_dtype": "bfloat16"}}
-    assert host.call(_cache, made("moe-text-fp8"), **options) == (hybrid, torch.float32, False)
-    assert "float32 recurrent state" in host.output
+    assert host.call(_cache, made("moe-text-fp8"), **options) == (hybrid, torch.bfloat16, False)
+    assert "bfloat16 recurrent state" in host.output
 
 
 def _build_repeatedly(folder):

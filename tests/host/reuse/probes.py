@@ -12,7 +12,7 @@ from tests.host.serving.soak import TIMEOUT
 from tests.host.speculation.probes import speculating
 
 BLOCK, STEP = 32, 128
-SIZES = {"max_seq_len": 1024, "max_num_tokens": STEP, "kv_cache_config": {}}
+SIZES = {"max_seq_len": 1024, "max_num_tokens": STEP, "kv_cache_config": {}, "enable_chunked_prefill": None}
 
 
 def text(seed, length):
@@ -55,7 +55,7 @@ def ask(llm, prompt, salt=None):
 
 def run(scenario, folder, *args, drafts=None, **options):
     """Calls `scenario` with an `LLM` on which neither reuse nor chunked prefill was asked for."""
-    with speculating(folder, drafts, enable_chunked_prefill=None, **SIZES | options) as llm:
+    with speculating(folder, drafts, **SIZES | options) as llm:
         if submits_requests(llm):
             return scenario(llm, *args)
 

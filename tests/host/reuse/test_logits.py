@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.host.conftest import RemoteError
 from tests.host.reuse import faults, probes
 from tests.host.reuse.probes import BLOCK, STEP, ask, in_turn, run, submit, text
 from tests.host.speculation import references
@@ -70,7 +71,7 @@ def _interrupted(llm, how):
             if request.context_current_position == STEP and not done:
                 done.append(request)
                 if how == "cancel":
-                    executor.canceled_req_ids.append(request.py_request_id)
+                    executor.cancel_request(request.py_request_id)
                 elif how == "fail":
                     executor._handle_errors("planted", requests=[request])
                 else:
@@ -78,7 +79,7 @@ def _interrupted(llm, how):
                     request.pause(executor.max_input_len)
 
     with probes.before_each_step(llm, interrupt):
-        first = submit(llm, text(0, 650))
+        first = submit(llm, text(0, 650), logprobs=20 if how == "pause" else None)
         if how == "fail":
             with pytest.raises(Exception, match="planted"):
                 first.result(probes.TIMEOUT)
@@ -97,10 +98,9 @@ def test_an_interrupted_prompt_leaves_nothing_wrong(host, folder, error_of, how)
 
 
 @pytest.mark.slow
-def test_it_fails_without_silence(host, folder, error_of):
-    assert (
-        not error_of(host.call(run, _interrupted, folder, "cancel", change=faults.no_silence)) < 100 * EXACT
-    )
+def test_it_fails_without_silence(host, folder):
+    with pytest.raises(RemoteError, match="a published block is written"):
+        host.call(run, _interrupted, folder, "cancel", change=faults.no_silence)
 
 
 SHORT, LONG = text(0, 300), text(0, 300) + text(1, 300)
@@ -160,7 +160,9 @@ def _two_images(llm):
 
 @pytest.mark.slow
 def test_images_bypass_it(host, folder):
-    dark, light, again = host.call(run, _two_images, folder, env={"TRTLLM_QWEN35_VISION": "1"})
+    dark, light, again = host.call(
+        run, _two_images, folder, env={"TRTLLM_QWEN35_VISION": "1"}, max_seq_len=2048
+    )
     assert cached([dark, light, again]) == [0, 0, 0] and dark.logprobs == again.logprobs != light.logprobs
 
 

@@ -1,12 +1,12 @@
 """The host's scheduler with shared prefixes, in a KV cache that is nearly full."""
 
-import contextlib
 import random
 import time
 from unittest import mock
 
 import pytest
 
+from tests.host.conftest import RemoteError
 from tests.host.reuse import faults, probes
 from tests.host.reuse.probes import BLOCK, run, submit, text
 from tests.host.reuse.test_logits import EXACT
@@ -35,7 +35,7 @@ def _finishes(llm, prompts, first=()):
         now = [(r.context_current_position, r.get_num_tokens(0)) for r in list(executor.active_requests)]
         progress, since = now, since if now == progress else time.monotonic()
         time.sleep(0.05)
-    if executor.active_requests or hasattr(executor, "qwen35_death"):
+    if executor.active_requests and not hasattr(executor, "qwen35_death"):
         for request in list(executor.active_requests):
             executor._terminate_request(request)
         executor.active_requests.clear()
@@ -57,19 +57,16 @@ def test_it_stalls_with_the_hosts_own_order(host, folder):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("change", "finishes"), [(contextlib.nullcontext, True), (faults.hosts_admission, False)]
-)
-def test_a_later_hosts_scheduler_counts_on_blocks_that_have_no_snapshot(host, folder, change, finishes):
+def test_a_later_hosts_scheduler_counts_on_blocks_that_have_no_snapshot(host, folder):
     """From 1.3.0rc5. The pool holds one snapshot, which the second of the earlier prompts takes."""
     shared = text(0, 60 * BLOCK)
-    prompts, first = (
-        [(text(3, 45 * BLOCK), 30), (shared + text(1, 5), 1)],
-        [shared + [0], text(2, 9 * BLOCK + 1)],
-    )
+    first = [[*shared, 0], text(2, 9 * BLOCK + 1)]
+    prompts = [(text(3, 45 * BLOCK), 30), (shared + text(1, 5), 1)]
     machine = {"rig": {"expects_reuse": True}, "env": {"TRTLLM_QWEN35_SNAPSHOT_GIB": "0.0005"}}
-    options = HUNDRED_BLOCKS | {"max_num_tokens": 2048}
-    assert host.call(run, _finishes, folder, prompts, first, change=change, **machine, **options) == finishes
+    options = HUNDRED_BLOCKS | machine | {"max_num_tokens": 2048}
+    assert host.call(run, _finishes, folder, prompts, first, **options)
+    with pytest.raises(RemoteError, match="the KV cache has no free block"):
+        host.call(run, _finishes, folder, prompts, first, change=faults.hosts_admission, **options)
 
 
 def _paused(llm):

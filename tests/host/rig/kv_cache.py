@@ -217,7 +217,7 @@ class Pool(NativeManager):
         self._blocks_by_page[page] = owner
         return page
 
-    @torch.inference_mode()
+    @torch.inference_mode(False)
     def _allocated(self, block):
         if not self.enable_block_reuse:
             return

@@ -57,7 +57,8 @@ def embedded_replies():
         sampling = Sampling(
             logit_bias=settings.pop("bias", {}), grammar=grammar, stop_tokens=stops, logprobs=TOP, **settings
         )
-        replies[name] = list(generate(model, Generation(prompt, sampling, LENGTH), vocabulary.source))
+        outputs = generate(model, Generation(prompt, sampling, LENGTH), vocabulary.source)
+        replies[name] = [output.tokens[0] for output in outputs]
     return replies
 
 

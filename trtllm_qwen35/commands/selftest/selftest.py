@@ -33,6 +33,7 @@ from ..smoke.prompts import Prompter
 from ..smoke.reply import greedy_reply
 from ..smoke.report import TOO_FEW_TOKENS
 from ..smoke.smoke import smoke
+from ..smoke.verdicts import WARM
 from .server_process import running
 
 MAX_TOKENS = 32
@@ -79,7 +80,7 @@ def _check_answers(ask: Callable[[str], str]) -> Outcome:
     return [f"{len(cases) - len(wrong)} of {len(cases)} answers right"], wrong
 
 
-def _check_server(command: list[str], timeout: float) -> Outcome:
+def _check_server(command: list[str], timeout: float, must_reuse: bool = False) -> Outcome:
     with running(command, timeout) as server:
         try:
             chat = functools.partial(Client(server.url, None, timeout).chat, stream=False)
@@ -98,6 +99,9 @@ def _check_server(command: list[str], timeout: float) -> Outcome:
                 wait=0,
             )
             lines += [f"smoke {report.verdict}", *map(str, report.agreements)]
+            warm = [found for found in report.agreements if found.probe == WARM]
+            if must_reuse and not any(found.cached_tokens for found in warm):
+                findings.append(error("block-reuse", "a prompt that was sent twice was not reused", _REPORT))
             # The example's known answers have been compared, which a report that is in doubt does not undo.
             findings += (
                 replace(f, severity=Severity.NOTE) if f.code == TOO_FEW_TOKENS else f for f in report.findings
@@ -109,7 +113,9 @@ def _check_server(command: list[str], timeout: float) -> Outcome:
 
 def _small_options(splits_prompts: bool) -> Json:
     """Unbounded, the cache of so small a model would take most of the GPU."""
-    cache = {"enable_block_reuse": False, "max_tokens": 4096, "free_gpu_memory_fraction": 0.02}
+    cache = {"max_tokens": 4096, "free_gpu_memory_fraction": 0.02}
+    if not needs_our_model(probe_host()):
+        cache["enable_block_reuse"] = False
     steps = {"max_num_tokens": _CHUNK, "enable_chunked_prefill": True} if splits_prompts else {}
     return {
         "max_batch_size": 4,
@@ -124,13 +130,14 @@ def _check_host(backend: Backend, settings: Json, timeout: float) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="trtllm-qwen35-") as folder:
         options = Path(folder, "opts.yaml")
         options.write_text(json.dumps(settings))
-        findings = list(check(EXAMPLE_MODEL, backend=backend.value, config=options).findings)
+        report = check(EXAMPLE_MODEL, backend=backend.value, config=options)
+        findings, must_reuse = list(report.findings), "reuse" in dict(report.summary)
         if converted := any(finding.code == "needs-convert" for finding in findings):
             model = Path(folder, "example")
             request = ConvertRequest(release=probe_host().release, gpu=installed.installed_gpu())
             convert_checkpoint(EXAMPLE_MODEL, model, request)
         flags = ["--backend", backend.value, "--extra_llm_api_options", str(options)]
-        lines, findings = _check_server([program, str(model), *flags], timeout)
+        lines, findings = _check_server([program, str(model), *flags], timeout, must_reuse)
     return [*lines, *["served a copy converted for this release"] * converted], findings
 
 

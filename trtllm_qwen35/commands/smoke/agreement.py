@@ -184,6 +184,7 @@ class Scorer:
             arithmetic=str(arithmetic),
             logprob_error=error,
             smallest_fault=_smallest_fault_in_tokens(replies, limits) if error is None else smallest_fault,
+            cached_tokens=sum(sample.answer.cached_tokens for sample in samples),
         )
         is_coarse = (
             arithmetic.rounds_activations

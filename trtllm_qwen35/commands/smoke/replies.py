@@ -41,6 +41,7 @@ class Answer:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     tokens: tuple[Token, ...] = ()
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,12 @@ class _Choice(_Object):
     delta: _Message = _Message()
 
 
+class _PromptDetails(_Object):
+    cached_tokens: int = 0
+
+
 class _Usage(_Object):
+    prompt_tokens_details: _PromptDetails = _PromptDetails()
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
@@ -207,5 +213,13 @@ def assemble(events: list[Any], part: str | None) -> Answer:
     counts = _Usage.model_validate(usage)
     prompt_tokens, completion_tokens = counts.prompt_tokens or None, counts.completion_tokens or None
     return Answer(
-        text, finish, reasoning, tuple(calls.values()), ids, prompt_tokens, completion_tokens, tuple(tokens)
+        text,
+        finish,
+        reasoning,
+        tuple(calls.values()),
+        ids,
+        prompt_tokens,
+        completion_tokens,
+        tuple(tokens),
+        counts.prompt_tokens_details.cached_tokens,
     )

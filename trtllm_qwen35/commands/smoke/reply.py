@@ -23,7 +23,7 @@ def greedy_reply(model: Any, prompter: Prompter, question: str, max_tokens: int)
     sampling = Sampling(temperature=0, stop_tokens=tuple(prompter.stops))
     vocabulary = VocabularySource(model.name_or_path, prompter.vocab_size, prompter.stops)
     generation = Generation(Prompt(list(prompt_ids)), sampling, max_tokens)
-    tokens = [token.id for token in generate(model, generation, vocabulary)]
+    tokens = [output.tokens[0].id for output in generate(model, generation, vocabulary)]
     stopped = tokens[-1] in prompter.stops
     return prompter.decode(*tokens[: len(tokens) - stopped], special=False), stopped
 

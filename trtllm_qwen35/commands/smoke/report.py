@@ -50,6 +50,8 @@ class Agreement:
     """The mean absolute difference from the reference's, in nats."""
     smallest_fault: float | None = None
     """The least such error that this probe would have failed. None if it could have seen none."""
+    cached_tokens: int = 0
+    """How many of the prompts' tokens the server says that it reused."""
 
     def __str__(self) -> str:
         line = f"{self.probe}: by {self.method}, allowing for {self.arithmetic}; "
@@ -65,6 +67,7 @@ class Agreement:
             f"mean gap {self.mean_gap:.3f}, largest {self.max_gap:.2f}"
         )
         line += f"; {self.unscored} more could not be scored" if self.unscored else ""
+        line += f"; {self.cached_tokens} prompt tokens were reused" if self.cached_tokens else ""
         return line + (f"\n  first divergence: {self.first_divergence}" if self.first_divergence else "")
 
 

@@ -1,12 +1,14 @@
 """`smoke --url`: a running server against the checkpoint on disk."""
 
 import contextlib
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.files import Json
 from ...findings import Finding, Qwen35Error, logger, note, refusal, warning
+from ...reuse.index import LEAST_SAVING
 from .agreement import LARGE_FAULT, Probe, Scorer
 from .client import Client, Rejected
 from .parsers import check_parsers
@@ -15,7 +17,7 @@ from .replies import Answer
 from .report import Agreement, SmokeReport
 from .samples import TOP_LOGPROBS, Sample, sample_of
 from .speed import measure_speed
-from .verdicts import ALONE, CONCURRENT, LONG, judge
+from .verdicts import ALONE, CONCURRENT, LONG, WARM, judge
 
 # How vLLM and TensorRT-LLM are asked for token ids. Other servers refuse these, or ignore them.
 _ASKING_FOR_IDS: tuple[Json, ...] = ({"return_token_ids": True}, {"detokenize": False})
@@ -36,6 +38,14 @@ class _Sampler:
         client.complete(trial.text, 1)  # a fault that has nothing to do with these fields shows here
         self._keep_first_that_works(_ASKING_FOR_IDS, lambda answer: bool(answer.token_ids))
         self._keep_first_that_works(_ASKING_FOR_LOGPROBS, _has_the_models_logprobs)
+        self._takes_salt = False
+        with contextlib.suppress(Rejected):
+            client.complete(trial.text, 1, cache_salt=secrets.token_hex(8))
+            self._takes_salt = True
+
+    def new_salt(self) -> Json:
+        """A prompt with a salt of its own reuses no earlier one, on a server that honours the field."""
+        return {"cache_salt": secrets.token_hex(8)} if self._takes_salt else {}
 
     def _keep_first_that_works(self, spellings: Sequence[Json], works: Callable[[Answer], bool]) -> None:
         for spelling in spellings:
@@ -44,8 +54,8 @@ class _Sampler:
                     self.extras |= spelling
                     return
 
-    def one(self, prompt: Prompt, max_tokens: int) -> Sample:
-        answer = self._client.complete(prompt.text, max_tokens, **self.extras)
+    def one(self, prompt: Prompt, max_tokens: int, *, salt: Json | None = None) -> Sample:
+        answer = self._client.complete(prompt.text, max_tokens, **self.extras, **salt or {})
         sample = sample_of(prompt, answer, self._prompter)
         if len(sample.tokens) > 4 * max_tokens + 64:  # far more than encoding the text again could add
             message = f"the server sends {len(sample.tokens)} tokens when asked for {max_tokens}"
@@ -54,14 +64,20 @@ class _Sampler:
 
     def together(self, requests: Sequence[tuple[Prompt, int]]) -> list[Sample]:
         with ThreadPoolExecutor(len(requests)) as pool:
-            return list(pool.map(lambda request: self.one(*request), requests))
+            return list(pool.map(lambda request: self.one(*request, salt=self.new_salt()), requests))
 
 
-def _long_samples(sampler: _Sampler, prompts: Sequence[Prompt], findings: list[Finding]) -> list[Sample]:
-    samples = []
+def _long_samples(
+    sampler: _Sampler, prompts: Sequence[Prompt], findings: list[Finding]
+) -> dict[str, list[Sample]]:
+    """Each prompt is sent cold. The longest ones are then sent again, while a server still holds them."""
+    samples: dict[str, list[Sample]] = {LONG: [], WARM: []}
     for prompt in prompts:
         try:
-            samples.append(sampler.one(prompt, LONG_REPLY_TOKENS))
+            salt = sampler.new_salt()
+            samples[LONG].append(sampler.one(prompt, LONG_REPLY_TOKENS, salt=salt))
+            if prompt in prompts[-3:] and len(prompt.ids) > LEAST_SAVING:
+                samples[WARM].append(sampler.one(prompt, LONG_REPLY_TOKENS, salt=salt))
         except Rejected as rejected:
             message = f"prompts from {len(prompt.ids)} tokens went untested: {rejected.findings[0].message}"
             findings.append(warning("long-prompt-refused", message, "set --long_prompt to what it takes"))
@@ -105,7 +121,7 @@ def prove_server(
     probes = {ALONE: [sampler.one(prompt, max_tokens) for prompt in short]}
     speed = None
     try:
-        probes[LONG] = _long_samples(sampler, prompter.long(long_prompt), findings)
+        probes |= _long_samples(sampler, prompter.long(long_prompt), findings)
         # Long prompts among the short, so that prefill and decoding share batches.
         requests = [(prompt, max_tokens) for prompt in short]
         requests += [(sample.prompt, LONG_REPLY_TOKENS) for sample in probes[LONG][-3:]]

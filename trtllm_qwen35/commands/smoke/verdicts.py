@@ -12,7 +12,7 @@ from .report import TOO_FEW_TOKENS
 from .samples import Sample
 from .scoring import Scored
 
-ALONE, LONG, CONCURRENT = "alone", "long prompt", "concurrent"
+ALONE, LONG, WARM, CONCURRENT = "alone", "long prompt", "repeated prompt", "concurrent"
 _ZERO_RUN, _LOOP_TOKENS, _LONGEST_PERIOD = 8, 24, 8
 
 # A later probe adds one thing to those before it, so the first to fail names the cause.
@@ -29,6 +29,12 @@ _CAUSES = {
         "the server is right on short prompts and wrong on long ones",
         "it probably loses the recurrent state between chunks: turn off chunked prefill and prefix "
         "caching (enable_chunked_prefill: false, enable_block_reuse: false)",
+    ),
+    WARM: (
+        "stale-reuse",
+        "the server is right on a prompt that is new to it, and wrong on the same prompt again",
+        "it probably reuses a prefix without the right recurrent state: turn off prefix caching "
+        "(kv_cache_config: {enable_block_reuse: false})",
     ),
     CONCURRENT: (
         "concurrency-differs",
@@ -82,7 +88,7 @@ def _verdicts(probes: Sequence[Probe], scorer: Scorer, long_prompt: int) -> Iter
         name = failed.agreement.probe
         code, claim, fix = _CAUSES[name]
         yield error(code, f"{claim}: {failed.objection}", fix)
-        if name != CONCURRENT:
+        if name in (ALONE, LONG):
             faults = (
                 known_faults(scorer.checkpoint)
                 if name == ALONE

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from ...changes import ON_TRANSFORMERS, remove_option, set_option, together
-from ...findings import Finding, error, size, warning
+from ...findings import Finding, error, note, size, warning
 from ...planning.memory import RESERVE_BYTES
 from ...planning.plan import Plan
+from . import llama_server
 from .slots import plan_slots
 
 _YARN_BETAS = {"beta_fast": 32, "beta_slow": 1}
@@ -45,6 +46,11 @@ def memory(plan: Plan) -> Iterator[Finding]:
 
 
 def prompt_cache(plan: Plan) -> Iterator[Finding]:
-    if plan.target.options.block_reuse:
-        message = "with its prompt cache, llama.cpp 9222 aborts on a prompt that equals one that it holds"
-        yield warning("block-reuse", message, set_option("kv_cache_config.enable_block_reuse", False))
+    wish, since = plan.target.options.block_reuse, llama_server.SAFE_PROMPT_CACHE
+    if wish is False or llama_server.build_number() >= since:
+        return
+    fault = f"before build {since}, llama.cpp's prompt cache aborts on a prompt that equals one that it holds"
+    if wish:
+        yield warning("block-reuse", fault, set_option("kv_cache_config.enable_block_reuse", False))
+    else:
+        yield note("block-reuse", f"prefix reuse is off: {fault}", f"install build {since} or later")

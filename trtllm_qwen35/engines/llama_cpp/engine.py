@@ -55,6 +55,10 @@ class LlamaCppEngine(ServingEngine):
     def resolve(self, plan: Plan) -> Target:
         return plan.target.with_options(state_dtype="float32")
 
+    def reuses_prefixes(self, plan: Plan) -> bool:
+        wish = plan.target.options.block_reuse
+        return llama_server.build_number() >= llama_server.SAFE_PROMPT_CACHE if wish is None else wish
+
     def memory(self, plan: Plan) -> Memory:
         """In place of an FP8 cache it has Q8_0, with 8.5 bits a value."""
         basic = basic_memory(plan)

@@ -17,9 +17,7 @@ from . import llama_server
 from .gguf_cache import cached_gguf
 from .slots import plan_slots
 
-# When a prompt equals the tokens that a slot holds, as after a one-token reply, llama-server steps back by
-# one token to get logits. A recurrent state can't step back, so it aborts. The other two save the memory of
-# states that are then never used.
+# The last two save the memory of states that would never be used.
 NO_PROMPT_CACHE = ("--no-cache-prompt", "--cache-ram", "0", "--ctx-checkpoints", "0")
 
 
@@ -31,7 +29,7 @@ def server_flags(plan: Plan) -> Iterator[str]:
         yield from ("--tensor-split", ",".join(["1"] * gpus))
     if options.kv_dtype == "fp8":
         yield from ("--cache-type-k", "q8_0", "--cache-type-v", "q8_0")
-    if not options.block_reuse:
+    if not plan.reuses_prefixes:
         yield from NO_PROMPT_CACHE
 
 

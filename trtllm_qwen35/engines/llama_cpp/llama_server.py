@@ -1,8 +1,11 @@
 """The `llama-server` on the PATH."""
 
+import contextlib
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from ...findings import Finding, error, first_few, warning
 from ...hosts.options.file import OptionsFile
@@ -12,6 +15,11 @@ PROGRAM = "llama-server"
 INSTALL = "conda install -c conda-forge 'llama.cpp>=9222'"
 # conda-forge's builds all call themselves version 1. This option is the newest that 9222, which we test, has.
 _SIGN_OF_AGE = "draft-mtp"
+SAFE_PROMPT_CACHE = 9279
+"""Earlier builds abort when a prompt equals the tokens that a slot holds, as after a one-token reply.
+
+They step back by one token to get logits, and a recurrent state can't step back.
+"""
 # Its own parsers follow the chat template, and it always splits long prompts.
 _TAKEN = {
     *((key,) for key in (
@@ -26,6 +34,18 @@ _TAKEN = {
 
 def find_program() -> str | None:
     return shutil.which(PROGRAM)
+
+
+def build_number() -> int:
+    """Returns 0 if it is unknown. A conda-forge build has its number only in its package's name."""
+    if (program := find_program()) is None:
+        return 0
+    words = " ".join(file.name for file in Path(program).parents[1].glob("conda-meta/llama.cpp-*"))
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run([program, "--version"], capture_output=True, timeout=60, check=True)
+        words += (done.stdout + done.stderr).decode(errors="replace")
+    found = re.search(r"(?:llama\.cpp-|version: |build )(\d{4,})\b", words)
+    return int(found[1]) if found else 0
 
 
 def why_unusable() -> Finding | None:

@@ -10,7 +10,7 @@ from ...checkpoint import Checkpoint
 from ...checkpoint.config import has_mrope, saved_rope, text_section
 from ...checkpoint.files import find_folder
 from ...hosts.options.reader import OptionReader, read_common_options
-from ...hosts.options.values import DTYPE_BYTES, Key, Options
+from ...hosts.options.values import DEFAULT_SNAPSHOT_INTERVAL, DTYPE_BYTES, Key, Options
 from ...planning.footprint import basic_memory
 from ...planning.kernel import Kernel
 from ...planning.memory import Memory
@@ -31,6 +31,14 @@ from .view import cached_view, needs_view
 
 # Replay keeps two histories of this many tokens, and takes steps of up to half as many.
 _REPLAY_HISTORY, _LONGEST_REPLAY_STEP = 16, 8
+
+
+def _snapshot_bytes_per_token(plan: Plan) -> int:
+    """The host keeps its periodic snapshots in the KV cache's memory."""
+    host, interval = plan.target.host, plan.target.options.snapshot_interval
+    if interval is None and host.state_snapshots and not host.snapshot_policy:
+        interval = DEFAULT_SNAPSHOT_INTERVAL
+    return plan.state.nbytes // interval if plan.reuses_prefixes and interval else 0
 
 
 def _rollback_bytes(plan: Plan) -> int:
@@ -97,6 +105,7 @@ class NativeEngine(TrtllmEngine):
             basic,
             weights=basic.weights + (head.nbytes // plan.target.options.tp_size if head else 0),
             state_per_sequence=basic.state_per_sequence + _rollback_bytes(plan),
+            kv_per_token=basic.kv_per_token + _snapshot_bytes_per_token(plan),
             workspace_per_sequence=mixed_step_bytes(plan),
             step=step_bytes(plan),
             image_workspace=0,

@@ -68,6 +68,16 @@ def _no_graphs_with_vanilla(plan: Plan) -> Iterator[Default]:
         yield Default(("cuda_graph_config",), None, note("default-applied", message, "attn_backend: TRTLLM"))
 
 
+def _no_overlap_with_pauses(plan: Plan) -> Iterator[Default]:
+    if plan.target.options.pauses_requests and not plan.target.host.pauses_after_sampling:
+        message = (
+            "overlapped steps are off, because with them this host repeats a token of a request that it "
+            "pauses"
+        )
+        fix = "scheduler_config: {capacity_scheduler_policy: GUARANTEED_NO_EVICT}"
+        yield Default(("disable_overlap_scheduler",), True, note("default-applied", message, fix))
+
+
 def _prefix_reuse(plan: Plan) -> Iterator[Default]:
     if plan.reuses_prefixes:
         message = "prefix reuse is on, with chunked prefill"
@@ -86,7 +96,7 @@ def _longest_prompt(plan: Plan) -> Iterator[Default]:
 
 def classic_defaults(plan: Plan) -> list[Default]:
     """Returns the defaults of our model, on either of the host's backends."""
-    defaults = [*_prefix_reuse(plan), *fitting_batch_size(plan)]
+    defaults = [*_prefix_reuse(plan), *_no_overlap_with_pauses(plan), *fitting_batch_size(plan)]
     if plan.target.backend is Backend.AUTODEPLOY:
         return [*defaults, *_longest_prompt(plan)]
     return [
@@ -100,5 +110,5 @@ def classic_defaults(plan: Plan) -> list[Default]:
 def with_defaults(plan: Plan) -> Plan:
     """Returns the plan as the workers carry it out."""
     return plan.with_options(
-        **{_FIELDS[d.key[-1]]: d.value for d in classic_defaults(plan) if d.value is not None}
+        **{_FIELDS[d.key[-1]]: d.value for d in classic_defaults(plan) if d.key[-1] in _FIELDS}
     )

@@ -13,8 +13,6 @@ from ..requests import Goal
 from .request_options import request_options
 from .traits import can_chunk, runs_own_model
 
-SNAPSHOT_INTERVAL = 256
-
 
 def _parallelism(plan: Plan, goal: Goal | None) -> Lines:
     options = plan.target.options
@@ -92,17 +90,21 @@ def _caches(plan: Plan) -> Lines:
         f"  mamba_ssm_cache_dtype: {plan.state.dtype}",
         "a 16-bit state takes half, and drifts in long replies",
     )
-    if options.block_reuse:
-        yield "  enable_block_reuse: true", "this host snapshots the recurrent state"
-        if target.host.snapshot_policy:
-            yield "  mamba_state_config:", ""
-            yield f"    periodic_snapshot_interval: {SNAPSHOT_INTERVAL}", "the shortest prefix that is reused"
-        else:
-            yield f"  mamba_state_cache_interval: {SNAPSHOT_INTERVAL}", "the shortest prefix that is reused"
-    elif runs_own_model(target) and target.host.state_snapshots:
-        yield "  enable_block_reuse: false", "its snapshots of the state would take the cache's memory"
-    else:
-        yield "  enable_block_reuse: false", "this host keeps no recurrent state for cached blocks"
+    if not plan.reuses_prefixes:
+        why = (
+            "it does not work with pipeline stages"
+            if options.pp_size > 1
+            else "this host can't restore the state"
+        )
+        yield "  enable_block_reuse: false", why
+        return
+    yield "  enable_block_reuse: true", "a conversation's next turn reads only what is new"
+    why = "more snapshots would take more memory than keys and values do"
+    if target.host.snapshot_policy:
+        yield "  mamba_state_config:", ""
+        yield f"    periodic_snapshot_interval: {options.snapshot_interval}", why
+    elif runs_own_model(target):
+        yield f"  mamba_state_cache_interval: {options.snapshot_interval}", why
 
 
 def _request_options(plan: Plan, *section: str) -> Lines:

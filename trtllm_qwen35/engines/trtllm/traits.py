@@ -12,3 +12,10 @@ def runs_own_model(target: Target) -> bool:
 def can_chunk(target: Target) -> bool:
     """Whether the recurrent state is known to last from one chunk of a prompt to the next."""
     return not runs_own_model(target) or bool(target.host.chunked_state)
+
+
+def can_reuse(target: Target) -> bool:
+    """Whether the model keeps snapshots of the recurrent state, from which a later prompt can start."""
+    if runs_own_model(target):
+        return can_chunk(target) and target.host.state_snapshots
+    return target.backend is Backend.PYTORCH and target.host.block_publishing

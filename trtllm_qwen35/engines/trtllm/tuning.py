@@ -8,7 +8,7 @@ from ...changes import Change
 from ...checkpoint import Checkpoint
 from ...checkpoint.chat_template import ChatStyle
 from ...formats import NVFP4
-from ...hosts.options.values import Backend, Options
+from ...hosts.options.values import DEFAULT_SNAPSHOT_INTERVAL, Backend, Options
 from ...planning.memory import Memory
 from ...planning.plan import Plan
 from ...planning.planner import plan_on
@@ -18,12 +18,12 @@ from ..requests import Goal, Parsers, RecipeRequest
 from .kv_cache import why_no_fp8
 from .options_file import host_lines
 from .parsers import choose_parsers
-from .traits import can_chunk, runs_own_model
+from .traits import can_chunk, can_reuse, runs_own_model
 
 DRAFT_TOKENS = 3
 _WITHOUT_A_GPU = (16, 32768)  # batch size and context
 _LARGEST_STEP, _SMALL_STEP = 8192, 2048
-_FEW_USERS = 8
+_FEW_USERS, _AGENTS_CONTEXT = 8, 65536
 _GPU_COUNTS = (1, 2, 4, 8, 16, 32)
 _DATA_CENTRE_BLACKWELL = (100, 103)
 
@@ -46,6 +46,7 @@ def _sized(plan: Plan, tuner: Tuner) -> Plan:
         batch = needs.default_batch_size(options.max_num_tokens // (options.draft_tokens + 1))
     if request.goal is Goal.LATENCY:
         batch = min(batch, _FEW_USERS)
+        goal = request.context or min(_AGENTS_CONTEXT, tuner.servable_context(plan.checkpoint))
     while needs.free is not None:
         tokens = needs.longest_context(batch, _fraction(plan, needs, batch)) or 0
         if tokens >= goal or batch == 1:
@@ -103,6 +104,14 @@ def _tuned(plan: Plan, goal: Goal | None) -> Plan:
     return plan
 
 
+def _with_snapshots(plan: Plan) -> Plan:
+    """A native host keeps them on the GPU. They get at most as much memory as the keys and values."""
+    if not (runs_own_model(plan.target) and plan.reuses_prefixes):
+        return plan
+    tokens = -(-plan.state.nbytes // plan.with_options(block_reuse=False).memory.kv_per_token)
+    return plan.with_options(snapshot_interval=max(1 << (tokens - 1).bit_length(), DEFAULT_SNAPSHOT_INTERVAL))
+
+
 def _cache_types(plan: Plan, request: RecipeRequest) -> Iterator[Plan]:
     """An FP8 cache costs accuracy, so unless the checkpoint asks for it, only throughput has it first."""
     halved = plan.with_options(kv_dtype="fp8")
@@ -129,19 +138,16 @@ class HostTuner(Tuner):
     def candidates(self, checkpoint: Checkpoint, gpus: int) -> Iterator[Plan]:
         target, request = self.target, self.request
         small = target.gpu is None or target.gpu.memory_bytes < 40 << 30
-        reuses = (
-            runs_own_model(target) and can_chunk(target) and target.host.state_snapshots and not request.goal
-        )
         for division in _divisions(checkpoint, target, gpus, request.goal):
             common = replace(
                 division,
                 max_num_tokens=_SMALL_STEP if small else _LARGEST_STEP,
                 chunked_prefill=can_chunk(target),
-                block_reuse=reuses,
+                block_reuse=can_reuse(target) and division.pp_size == 1,
                 memory_fraction=0.8 if target.backend is Backend.AUTODEPLOY else division.memory_fraction,
             )
             for options in _drafting(checkpoint, target, common, request):
                 plan = _tuned(
                     plan_on(self.engine, checkpoint, replace(target, options=options)), request.goal
                 )
-                yield from (_sized(variant, self) for variant in _cache_types(plan, request))
+                yield from (_sized(_with_snapshots(variant), self) for variant in _cache_types(plan, request))

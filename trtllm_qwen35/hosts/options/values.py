@@ -6,6 +6,8 @@ from enum import Enum
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # `trtllm-serve` passes this whether or not the user chose it.
 UNSET_BATCH_SIZE = 2048
+DEFAULT_SNAPSHOT_INTERVAL = 256
+"""That of the native hosts that have a default."""
 KV = "kv_cache_config"
 SPECULATION = "speculative_config"
 SAVE_STATE = "SaveState"

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from ....api.errors import DeadEnd
-from ....api.generator import Generation, Token
+from ....api.generator import Generation, Output, Token
 from ....findings import refusal
 from ....sampling.constraint import ALL_ALLOWED, Constraint, mask_words
 from ....sampling.sampler import Logprobs, Sampler
 from ....sampling.settings import Sampling
 from ....sampling.vocabulary import VocabularySource
+from .conversation import Conversation, forward
 
 
 def require_finite(logits: torch.Tensor) -> None:
@@ -52,19 +53,28 @@ class _ReplySampler:
         return Token(int(token), float(found.chosen), list(likeliest))
 
 
+def _read_prompt(model: Any, generation: Generation, conversation: Conversation | None) -> tuple[Any, int]:
+    tokens, with_media = generation.prompt
+    if conversation and with_media:  # The tokens of all images look alike.
+        conversation.forget()
+    elif conversation:
+        return conversation.read(tokens, generation.cache_salt)
+    return forward(model, tokens, None), 0
+
+
 @torch.inference_mode()
-def generate(model: Any, generation: Generation, vocabulary: VocabularySource) -> Iterator[Token]:
+def generate(
+    model: Any, generation: Generation, vocabulary: VocabularySource, conversation: Conversation | None = None
+) -> Iterator[Output]:
     """Ends with a stop token, or after `max_tokens`. Calls on one model must not overlap."""
-    (new_tokens, with_media), cache = generation.prompt, None
-    sampler = _ReplySampler(generation.sampling, new_tokens, vocabulary)
-    with (with_media or contextlib.nullcontext)():
-        for _ in range(generation.max_tokens):
-            inputs = torch.tensor([new_tokens], device=model.device)
-            output = model(input_ids=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            logits, cache = output.logits[0, -1].float().cpu(), output.past_key_values
+    sampler = _ReplySampler(generation.sampling, generation.prompt.token_ids, vocabulary)
+    with (generation.prompt.media or contextlib.nullcontext)():
+        output, reused = _read_prompt(model, generation, conversation)
+        for steps in range(1, generation.max_tokens + 1):
+            logits = output.logits[0, -1].float().cpu()
             require_finite(logits)
             token = sampler.choose(logits)
-            yield token
-            if token.id in generation.sampling.stop_tokens:
+            yield Output([token], steps, reused)
+            if token.id in generation.sampling.stop_tokens or steps == generation.max_tokens:
                 return
-            new_tokens = [token.id]
+            output = forward(model, [token.id], output.past_key_values)

@@ -13,6 +13,7 @@ from ....api.errors import ApiError, client_message
 from ....api.generator import Generation, Generator, Output, Prompt
 from ....findings import Qwen35Error, log
 from ....sampling.vocabulary import VocabularySource
+from .conversation import Conversation
 from .generation import generate
 from .vision import ImageReader
 
@@ -34,7 +35,12 @@ def _explained(cause: BaseException) -> BaseException:
 
 class EmbeddedGenerator(Generator):
     def __init__(
-        self, model: Any, vocabulary: VocabularySource, context_length: int, images: ImageReader | str
+        self,
+        model: Any,
+        vocabulary: VocabularySource,
+        context_length: int,
+        images: ImageReader | str,
+        conversation: Conversation | None,
     ) -> None:
         """`images` is a reader, or the reason why there is none."""
         self._model, self._vocabulary, self._images = model, vocabulary, images
@@ -43,6 +49,7 @@ class EmbeddedGenerator(Generator):
         self.media_refusals = {"video": "the embedded engine takes no video"}
         if isinstance(images, str):
             self.media_refusals = dict.fromkeys(("image", "video"), f"it takes text only, because {images}")
+        self._conversation = conversation
         self._thread = ThreadPoolExecutor(1)
 
     def prepare_media(
@@ -63,9 +70,9 @@ class EmbeddedGenerator(Generator):
         with contextlib.suppress(_Aborted), contextlib.ExitStack() as hooks:
             for layer in self._model.model.layers:
                 hooks.enter_context(layer.register_forward_pre_hook(stop_if_aborted))
-            for steps, token in enumerate(generate(self._model, generation, self._vocabulary), 1):
+            for output in generate(self._model, generation, self._vocabulary, self._conversation):
                 stop_if_aborted()
-                send(Output([token], steps))
+                send(output)
 
     async def generate(self, generation: Generation, http_request: Any) -> AsyncGenerator[Output, None]:
         loop, aborted = asyncio.get_running_loop(), threading.Event()

@@ -4,14 +4,19 @@ import errno
 import signal
 import socket
 from importlib.util import find_spec
+from typing import Any
 
 from ....checkpoint import cached_checkpoint
 from ....checkpoint.chat_template import given_template
 from ....checkpoint.files import find_folder, first_line
 from ....checkpoint.generation_config import read_generation_config
-from ....findings import Qwen35Error, log, refusal, warning
+from ....findings import Qwen35Error, log, note, refusal, warning
 from ....layers.tower import tower_class
+from ....planning.plan import Plan
+from ....planning.snapshots import pool_slabs
+from ....reuse.turns import Headers
 from ....sampling.vocabulary import VocabularySource, cached_vocabulary
+from .conversation import MOST_SNAPSHOTS, Conversation, continues_prompts
 from .model import check_checkpoint, load_model, require_transformers
 from .placement import best_device
 from .vision import ImageReader
@@ -47,6 +52,16 @@ def _check_address(host: str, port: int) -> None:
         raise refusal("address-unavailable", message, "choose another --port or --host")
 
 
+def _conversation(plan: Plan, model: Any, headers: Headers) -> Conversation | None:
+    if not (capacity := min(sum(pool_slabs(plan)), MOST_SNAPSHOTS)):
+        return None
+    if not continues_prompts(model):
+        message = "prefix reuse is off, because this Transformers can't go on from a recurrent state"
+        log([note("block-reuse", message, "pip install --upgrade transformers")])
+        return None
+    return Conversation(model, headers, capacity)
+
+
 def serve(source: str, host: str, port: int, chat_template: str | None = None) -> None:
     """Serve until stopped. The port opens once the model has loaded."""
     require_packages()
@@ -75,7 +90,8 @@ def serve(source: str, host: str, port: int, chat_template: str | None = None) -
     try:
         model = load_model(checkpoint.folder, device=best_device())
         images = no_images or ImageReader(checkpoint, model)
-        generator = EmbeddedGenerator(model, tokens, config.longest_context, images)
+        conversation = _conversation(plan, model, Headers.of(vocabulary.encode))
+        generator = EmbeddedGenerator(model, tokens, config.longest_context, images, conversation)
         service = Service(source, generator, vocabulary, defaults, template)
         patience = service.shutdown_seconds + _SECONDS_TO_SEND
         uvicorn.run(make_app(service), host=host, port=port, timeout_graceful_shutdown=patience)

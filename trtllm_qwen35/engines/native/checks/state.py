@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from ....changes import CLASSIC_RELEASE, NO_SPECULATION, Change, set_option, use_release
 from ....findings import Finding, error, note, size, warning
 from ....hosts.capabilities import SINCE
-from ....hosts.options.values import SAVE_STATE, UNSET_BATCH_SIZE
+from ....hosts.options.values import DEFAULT_SNAPSHOT_INTERVAL, SAVE_STATE, UNSET_BATCH_SIZE
 from ....planning.plan import Plan
 from ...trtllm.checks.speculation import mtp_head
 from ...trtllm.kv_cache import why_no_fp8
 from ...trtllm.request_options import ignored_fields
 from ...trtllm.traits import can_chunk
+
+_SUGGESTED_INTERVAL = 4096
+"""At this many tokens apart, the released models' snapshots take less memory than their keys and values."""
 
 
 def chunked_prefill(plan: Plan) -> Iterator[Finding]:
@@ -36,14 +39,20 @@ def block_reuse(plan: Plan) -> Iterator[Finding]:
     elif plan.fp8_kv_cache and why_no_fp8(plan):
         return  # The cache's own error says whether reuse can stay.
     elif interval is None and host.snapshot_policy:
-        fix = set_option("kv_cache_config.mamba_state_config.periodic_snapshot_interval", 256)
+        fix = set_option("kv_cache_config.mamba_state_config.periodic_snapshot_interval", _SUGGESTED_INTERVAL)
         yield warning("block-reuse", "the host turns reuse off, because no snapshot policy is set", fix)
     elif interval is None and host.snapshot_policy is None:
         message = f"the host may turn reuse off without a snapshot interval; {SINCE['snapshot_policy'].doubt}"
-        yield warning("block-reuse", message, set_option("kv_cache_config.mamba_state_cache_interval", 256))
+        yield warning(
+            "block-reuse",
+            message,
+            set_option("kv_cache_config.mamba_state_cache_interval", _SUGGESTED_INTERVAL),
+        )
     elif interval != 0:
         yield note(
-            "block-reuse", f"prefixes are reused in steps of {interval or 256} tokens; shorter ones never are"
+            "block-reuse",
+            f"prefixes are reused in steps of {interval or DEFAULT_SNAPSHOT_INTERVAL} tokens; shorter "
+            "ones never are",
         )
 
 
