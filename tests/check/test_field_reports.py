@@ -233,8 +233,8 @@ def test_kv_scales_in_either_spelling_or_none_are_reported(tmp_path):
             tensors[re.sub(r"[kv]_proj\.", "", name)] = tensors.pop(name)
 
     for folder in (made("dense-vlm-nvfp4-kv"), edited(made("dense-vlm-nvfp4-kv"), tmp_path, tensors=respell)):
-        assert "the stored scales" in finding(run_check(folder), "kv-cache").message
-    found = finding(run_check(made("dense-vlm-recipe")), "kv-cache")
+        assert "the stored scales" in finding(run_check(folder, gpu="h100"), "kv-cache").message
+    found = finding(run_check(made("dense-vlm-recipe"), gpu="h100"), "kv-cache")
     assert found.severity == "note"
     assert "FP8, as hf_quant_config.json asks, with a scale of 1, as the checkpoint has none" in found.message
 
@@ -267,7 +267,7 @@ def test_a_parallel_size_that_cuts_blocks_or_heads(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("trtllm", "policy", "severity", "words"),
     [
-        ("1.2.1", "", "error", "enable_block_reuse: false"),
+        ("1.3.0rc12", "", "warning", "enable_block_reuse: false"),
         (NATIVE, "", "warning", "periodic_snapshot_interval"),
         (NATIVE, ", mamba_state_config: {periodic_snapshot_interval: 1024}", "note", "steps of 1024 tokens"),
     ],

@@ -189,7 +189,7 @@ def test_no_fix_sets_up_reuse_and_turns_it_off(tmp_path):
     report = run_check(skeletons(LARGE[1])[0], options, tmp_path, trtllm="latest")
     assert (
         finding(report, "block-reuse").fix
-        == "kv_cache_config: {mamba_state_config: {periodic_snapshot_interval: 256}}"
+        == "kv_cache_config: {mamba_state_config: {periodic_snapshot_interval: 4096}}"
     )
 
 

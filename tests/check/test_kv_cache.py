@@ -17,6 +17,7 @@ from .support import CLASSIC, NATIVE, codes, finding, run_check
 __all__ = ["cli"]
 DECLARES_FP8, DECLARES_NOTHING = "dense-vlm-recipe", "dense-vlm-bf16"
 CHUNKED = "enable_chunked_prefill: true\n"
+NO_REUSE = "kv_cache_config: {enable_block_reuse: false}\n"
 ASKS = "kv_cache_config: {dtype: fp8}\n"
 
 
@@ -38,7 +39,7 @@ def kv_dtype(report):
     ],
 )
 def test_a_classic_host_takes_16_bits_and_says_so(tmp_path, gpu, whole_prompts, chunks):
-    for options, expected in (("{}", whole_prompts), (CHUNKED, chunks)):
+    for options, expected in ((NO_REUSE, whole_prompts), (CHUNKED, chunks), ("{}", chunks)):
         report = run_check(made(DECLARES_FP8), options, tmp_path, gpu=gpu)
         assert report.ok and kv_dtype(report) == expected
         assert ("no attention kernel" in finding(report, "kv-cache").message) == (expected != "fp8")
@@ -47,7 +48,7 @@ def test_a_classic_host_takes_16_bits_and_says_so(tmp_path, gpu, whole_prompts, 
 def test_overriding_the_users_own_choice_is_a_warning(tmp_path):
     report = run_check(made(DECLARES_NOTHING), CHUNKED + ASKS, tmp_path)
     assert kv_dtype(report) == "bfloat16" and "kv-cache" in codes(report, "warning")
-    assert finding(report, "kv-cache").fix.endswith("enable_chunked_prefill: false, and max_seq_len: 8192")
+    assert finding(report, "kv-cache").fix.endswith("{enable_block_reuse: false}, and max_seq_len: 8192")
 
 
 def test_other_attention_kernels_keep_fp8(tmp_path):
@@ -62,7 +63,7 @@ def test_fp8_is_not_advised_where_it_cannot_work(tmp_path):
             run_check(made(DECLARES_NOTHING), long, tmp_path, gpu="sm120:2GiB"), "context-too-long"
         ).fix
 
-    assert "fp8" in fix("") and "fp8" not in fix(CHUNKED)
+    assert "fp8" in fix(NO_REUSE) and "fp8" not in fix(CHUNKED)
 
 
 @pytest.mark.parametrize(
@@ -127,5 +128,5 @@ def test_stored_scales_are_counted_beside_rope_frequencies(tmp_path):
                 f"{layers}.0.linear_attn.A_log"
             ][0].clone()
 
-    report = run_check(edited(made(DECLARES_FP8), tmp_path, tensors=add))
+    report = run_check(edited(made(DECLARES_FP8), tmp_path, tensors=add), gpu="h100")
     assert "the stored scales" in finding(report, "kv-cache").message

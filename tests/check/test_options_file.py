@@ -63,7 +63,7 @@ def test_graph_padding(check_text, trtllm, warned):
 
 
 def test_long_prompts_need_chunked_prefill(check_text):
-    options = "max_seq_len: 4096\nmax_num_tokens: 512\n"
+    options = "max_seq_len: 4096\nmax_num_tokens: 512\nkv_cache_config: {enable_block_reuse: false}\n"
     assert (
         finding(check_text(options), "prompt-limit").fix
         == "enable_chunked_prefill: true; or max_seq_len: 512"

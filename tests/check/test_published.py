@@ -286,3 +286,12 @@ def test_the_bound_is_the_bandwidth_over_what_a_token_reads(pinned):
     """The 27B reads 16.4 GiB for a token: its 18.8 without the embedding. An RTX 4090 has 1008 GB/s."""
     recipe = recipe_text(ServingRequest(pinned[TWENTY_SEVEN_B], gpu="rtx4090", trtllm=CLASSIC))
     assert f"is {1008e9 / (16.4 * 2**30):.0f} tokens a second for one user" in recipe
+
+
+@pytest.mark.parametrize("trtllm", [CLASSIC, NATIVE])
+def test_the_latency_recipe_has_a_long_context_reuse_and_mtp(pinned, trtllm):
+    options = yaml.safe_load(
+        recipe_text(ServingRequest(pinned[TWENTY_SEVEN_B], gpu="rtx5090", trtllm=trtllm), goal=Goal.LATENCY)
+    )
+    assert options["max_seq_len"] >= 65536 and options["kv_cache_config"]["enable_block_reuse"]
+    assert options["speculative_config"]["decoding_type"] == "MTP"

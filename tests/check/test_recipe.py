@@ -27,7 +27,7 @@ def test_passes_a_strict_check(tmp_path, trtllm, backend):
     options = yaml.safe_load(recipe)
     assert options["max_seq_len"] == 3000
     assert options.get("enable_chunked_prefill") or options["max_num_tokens"] >= 3000
-    assert options["kv_cache_config"]["enable_block_reuse"] == (trtllm in ("1.3.0rc22", NATIVE))
+    assert options["kv_cache_config"]["enable_block_reuse"] == (backend == "pytorch")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,10 @@ from trtllm_qwen35 import check, open_checkpoint
 from trtllm_qwen35.checkpoint.cache import cache_folder
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.engines.llama_cpp.gguf_cache import cached_gguf
+from trtllm_qwen35.engines.llama_cpp.launch import server_flags
+from trtllm_qwen35.engines.selection import make_plan
+from trtllm_qwen35.hosts.options.values import Backend
+from trtllm_qwen35.planning.target import Target
 
 
 def by_code(report):
@@ -53,3 +57,22 @@ def test_a_checkpoint_is_converted_once_and_again_when_it_changes(tmp_path):
     os.utime(folder / "model.safetensors", (1, 1))
     second = cached_gguf(open_checkpoint(folder), vision=False)
     assert second != first and list(cache_folder("gguf").rglob("*.gguf")) == [second]
+
+
+@pytest.mark.parametrize(
+    ("version", "package", "is_on"),
+    [(9278, None, False), (9279, None, True), (1, 9222, False), (1, 9300, True)],
+)
+def test_the_prompt_cache_is_on_from_the_build_that_mends_it(tmp_path, monkeypatch, version, package, is_on):
+    for folder in ("bin", "conda-meta"):
+        (tmp_path / folder).mkdir()
+    if package:
+        (tmp_path / "conda-meta" / f"llama.cpp-{package}-cpu_0.json").touch()
+    (tmp_path / "bin" / "llama-server").write_text(
+        f"#!/bin/sh\necho draft-mtp; echo 'version: {version} (3c585b3)' >&2\n"
+    )
+    (tmp_path / "bin" / "llama-server").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    plan = make_plan(open_checkpoint(EXAMPLE_MODEL), Target(Backend.LLAMA_CPP))
+    assert ("--no-cache-prompt" not in server_flags(plan)) == is_on
+    assert ("block-reuse" not in by_code(check(EXAMPLE_MODEL, backend="llama.cpp"))) == is_on

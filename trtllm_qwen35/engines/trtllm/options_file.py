@@ -11,7 +11,7 @@ from ...planning.plan import Plan
 from ..base import Lines, Tuner
 from ..requests import Goal
 from .request_options import request_options
-from .traits import can_chunk, runs_own_model
+from .traits import can_chunk, can_reuse, runs_own_model
 
 
 def _parallelism(plan: Plan, goal: Goal | None) -> Lines:
@@ -77,6 +77,14 @@ def _kernels(plan: Plan, goal: Goal | None, marlin_settings: list[Change]) -> Li
         yield "stream_interval: 10", "tokens a streamed event, which spares the CPU"
 
 
+def _why_no_reuse(plan: Plan) -> str:
+    if not can_reuse(plan.target):
+        return "this host keeps no recurrent state for cached blocks"
+    if plan.target.options.pp_size > 1:
+        return "it does not work with pipeline stages"
+    return "its snapshots of the state would take too much memory"
+
+
 def _caches(plan: Plan) -> Lines:
     target, options = plan.target, plan.target.options
     yield "kv_cache_config:", ""
@@ -91,12 +99,7 @@ def _caches(plan: Plan) -> Lines:
         "a 16-bit state takes half, and drifts in long replies",
     )
     if not plan.reuses_prefixes:
-        why = (
-            "it does not work with pipeline stages"
-            if options.pp_size > 1
-            else "this host can't restore the state"
-        )
-        yield "  enable_block_reuse: false", why
+        yield "  enable_block_reuse: false", _why_no_reuse(plan)
         return
     yield "  enable_block_reuse: true", "a conversation's next turn reads only what is new"
     why = "more snapshots would take more memory than keys and values do"

@@ -150,4 +150,9 @@ class HostTuner(Tuner):
                 plan = _tuned(
                     plan_on(self.engine, checkpoint, replace(target, options=options)), request.goal
                 )
-                yield from (_sized(_with_snapshots(variant), self) for variant in _cache_types(plan, request))
+                for variant in _cache_types(plan, request):
+                    yield _sized(_with_snapshots(variant), self)
+                    if request.context and runs_own_model(
+                        target
+                    ):  # The context that was asked for comes first.
+                        yield _sized(variant.with_options(block_reuse=False), self)
