@@ -15,4 +15,4 @@ enable_chunked_prefill: true          # or prompts longer than max_num_tokens ar
 kv_cache_config:
   free_gpu_memory_fraction: 0.8       # the rest is for activations
   mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
-  enable_block_reuse: false           # this host can't restore the state
+  enable_block_reuse: false           # this host keeps no recurrent state for cached blocks
