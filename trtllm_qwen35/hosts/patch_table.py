@@ -106,7 +106,9 @@ PYTORCH = (
     Patch(f"{_SAMPLER}.sample_async", Scope.INSTANCE, "our sampler runs first"),
     Patch(f"{_SAMPLER}.update_requests", Scope.INSTANCE, "replies get their log-probabilities"),
     *(Patch(f"{_MODEL}:{name}", Scope.SUBCLASS, "Qwen3.5 differs, or meets a fault") for name in (
-        "Qwen3NextForCausalLM", "Qwen3NextAttention.create_weights", "Qwen3NextGatedDeltaNet.forward_extend",
+        "Qwen3NextForCausalLM", "Qwen3NextAttention.create_weights", "Qwen3NextAttention.apply_rope",
+        "Qwen3NextAttention.forward_impl", "Qwen3NextSparseMoeBlock.forward",
+        "Qwen3NextGatedDeltaNet.forward_extend",
         "Qwen3NextGatedDeltaNet.forward_decode", "Qwen3NextGatedDeltaNet.fix_query_key_value_ordering")),
 )
 SERVER = (

@@ -20,6 +20,7 @@ class Switches:
     force: bool = False
     vision: bool = False
     humming: bool = True
+    fused: bool = True
     snapshot_gib: float | None = None
     """The memory for prefix reuse's snapshots, on all ranks together."""
 

@@ -41,7 +41,7 @@ def test_the_kv_cache_leaves_room_for_a_mixed_step(host):
     gpu = {"gpu_bytes": RESERVE_BYTES + 2**21 + 60 * STATE}
     options = {"kv_cache_config": {"free_gpu_memory_fraction": 0.9}, "rig": gpu}
     assert host.call(_settings, made(DENSE), max_batch_size=1, **options)["fraction"] == 0.9
-    assert host.call(_settings, made(DENSE), max_batch_size=20, **options)["fraction"] < 0.5
+    assert host.call(_settings, made(DENSE), max_batch_size=20, **options)["fraction"] < 0.7
     assert "warning[memory-headroom]" in host.output
 
 

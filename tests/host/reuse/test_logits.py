@@ -134,6 +134,7 @@ def test_a_full_pool_evicts_a_snapshot_whose_blocks_stay(host, folder, error_of)
 
 
 def _kept_apart(llm):
+    assert not llm._executor.engine.kv_cache_manager.impl.may_reuse_part_of_a_block
     salted = in_turn(llm, [FIRST] * 5, (None, "a", "a", "b", None))
     whole = submit(llm, FIRST, prompt_logprobs=1, logprobs=None).result(probes.TIMEOUT)
     if hasattr(executor := llm._executor.engine, "reset_prefix_cache"):

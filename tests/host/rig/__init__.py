@@ -16,6 +16,7 @@ __all__ = ["configured", "install", "settings"]
 _PARTS = (
     "hooks", "stubs", "cuda", "mpi", "flashinfer", "ops", "triton_kernels", "kv_cache", "attention",
     "bindings", "graphs", "sampling", "executor", "torch_drift", "paged_attention", "autodeploy", "humming",
+    "fused",
 )  # fmt: skip
 _PARTS_ON_A_GPU = (
     "gpu", "hooks", "stubs", "mpi", "flashinfer", "ops", "kv_cache", "attention", "bindings", "sampling",

@@ -14,6 +14,8 @@ class Settings:
     round_activations: bool = False
     # On: run the host's Triton kernels in Triton's interpreter (seconds a token).
     interpret_triton: bool = False
+    # On: run our own Triton kernels in the interpreter, in place of their plain forms.
+    interpret_fused: bool = False
     # On: decode steps use the stand-ins of `capturable`, and the KV cache has a fixed size.
     capturable: bool = False
     # On: as from 1.3.0rc5, the scheduler reserves no room for the blocks that a prompt could reuse.

@@ -45,7 +45,20 @@ def _allow_scalar_loop_bounds(interpreter):
     interpreter._patch_lang_tensor = patch_index
 
 
+def round_to_bfloat16(interpreter):
+    """The interpreter cuts the low bits off, where a GPU rounds to the nearest."""
+    convert = interpreter._convert_float
+
+    def rounded(data, source, target, mode):
+        if (source.name, target.name) != ("fp32", "bf16"):
+            return convert(data, source, target, mode)
+        return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+
+    interpreter._convert_float = rounded
+
+
 def install():
+    hooks.after_import("triton.runtime.interpreter", round_to_bfloat16)
     hooks.after_import("triton.runtime.interpreter", _allow_scalar_loop_bounds)
     hooks.after_import("tensorrt_llm._torch.modules.fla.utils", _drop_device_context)
     hooks.after_import("tensorrt_llm._torch.modules.fla.op", _bind_exp_late)

@@ -41,8 +41,7 @@ class NativeManager:
         enable_partial_reuse=True,
         **_,
     ):
-        if enable_block_reuse and enable_partial_reuse:
-            raise NotImplementedError("the rig reuses only whole blocks")
+        self.may_reuse_part_of_a_block = enable_partial_reuse  # The rig never does.
         self.tokens_per_block, self.enable_block_reuse = tokens_per_block, enable_block_reuse
         self.max_blocks_per_seq = self._blocks(max_sequence_length)
         self.max_num_blocks = sum(primary for primary, _ in blocks_per_window.values())

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from ...formats import INT8
 from ...planning.humming import GemmSpec, gemm_specs
 from ...planning.modules import ModuleSpec
 from ...planning.plan import Plan
+from ...weights.codecs.codec import PackedRows
 from ...weights.operands import output_factors
-from ...weights.packed import ExpertShard, packed_expert, packed_linear
+from ...weights.packed import ExpertShard, PackedWeight, packed_expert, packed_linear
 from ...weights.reader import Reader
 from . import ops
 from .gemm import Tensors, gemm_for, tensor_names
@@ -31,6 +33,9 @@ class _Weights(nn.Module):
 
     def arguments(self) -> tuple[str, list[Tensor]]:
         return self.key, [getattr(self, name) for name in self.names]
+
+    def grouped(self, x: Tensor, offsets: Tensor) -> Tensor:
+        return ops.grouped(x, offsets, *self.arguments())
 
 
 def _linear_tensors(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.device, rank: int) -> Tensors:
@@ -88,6 +93,26 @@ class HummingLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return str(self.gemm_spec)
+
+
+class RoundedLinear(nn.Module):
+    """A 16-bit weight, rounded to INT8 with a scale for each row. Only a draft may use this."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        gemm_spec = GemmSpec(INT8, len(weight), weight.shape[1], 0, False, 0)
+        gemm, values = (
+            gemm_for(gemm_spec, weight.dtype, weight.device),
+            weight.to("cpu", torch.float32, copy=True),
+        )
+        scales = values.abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
+        codes = values.div_(scales).round_().add_(128).to(torch.uint8)
+        self.packed = _Weights(gemm_spec)
+        prepared = gemm.prepare([PackedWeight(PackedRows(codes, scales), 1.0)])
+        _assign(self.packed, prepared | {"locks": gemm.new_locks()})
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, *self.packed.arguments())
 
 
 class HummingExperts(nn.Module):

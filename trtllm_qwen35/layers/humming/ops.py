@@ -1,6 +1,6 @@
 """Humming's GEMMs as torch ops, which AutoDeploy can export before the weights exist.
 
-Both are safe in a CUDA graph: they never wait for the device, and no shape depends on data.
+They are safe in a CUDA graph: they never wait for the device, and no shape depends on data.
 """
 
 from collections.abc import Callable
@@ -38,6 +38,12 @@ def linear(x: Tensor, gemm_spec: str, tensors: list[Tensor], tuning_m: int = 0) 
 @linear.register_fake
 def _linear_shape(x: Tensor, gemm_spec: str, *_: Any, **__: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], _GEMM_SPECS[gemm_spec].rows)
+
+
+@torch.library.custom_op("trtllm_qwen35::humming_grouped", mutates_args=())
+def grouped(x: Tensor, offsets: Tensor, gemm_spec: str, tensors: list[Tensor]) -> Tensor:
+    """Multiplies each expert's rows, which `offsets` marks, by its matrix."""
+    return _bound(gemm_spec, tensors, x)(x, offsets=offsets)
 
 
 @torch.library.custom_op("trtllm_qwen35::humming_experts", mutates_args=())

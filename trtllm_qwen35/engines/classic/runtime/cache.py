@@ -9,6 +9,7 @@ from ....hosts.patching import Wrapper, replacing, wrapping
 from ....hosts.source import host_source
 from ....planning.snapshots import pool_slabs
 from ...trtllm.drafting import draft_kv_heads
+from .fusion.fuse import fuse
 from .layers import GatedDeltaNet
 from .model import Qwen35ForCausalLM
 from .reuse.admission import Admission
@@ -73,16 +74,15 @@ def create_cache(
     ):
         cache = original(creator, model_engine, *args, **kwargs)
     layers = [module for module in model.modules() if isinstance(module, GatedDeltaNet)]
+    is_first = not any(hasattr(layer, "state") for layer in layers)
     # The second cache takes over the first one's pool, because torch never gives pinned memory back.
     slabs = pool_slabs(model.plan) if model.plan.reuses_prefixes else ()
-    snapshots = (
-        layers[0].state.snapshots
-        if layers and hasattr(layers[0], "state")
-        else pinned_snapshots(model.plan.state, slabs)
-    )
+    snapshots = pinned_snapshots(model.plan.state, slabs) if is_first else layers[0].state.snapshots
     state = RecurrentState(cache, model.plan.state, layers, snapshots)
     if model.plan.reuses_prefixes:
         PrefixReuse(cache, state)
+    if is_first and model.plan.target.switches.fused:
+        fuse(model, model_engine.spec_config.max_draft_len if model.speculation else 0)
     if model.speculation:
         config = model_engine.spec_config
         state.allow_drafts(model_engine.batch_size, config.max_draft_len + 1)

@@ -6,7 +6,7 @@ import torch
 from tensorrt_llm._torch.modules.linear import UnquantizedLinearMethod
 from torch import Tensor, nn
 
-from ....layers.humming import HummingExperts, HummingLinear
+from ....layers.humming import HummingExperts
 from ....planning.modules import ModuleSpec
 from ....weights.packed import ExpertShard
 
@@ -18,9 +18,9 @@ class HummingMethod(UnquantizedLinearMethod):
         return module.humming(input)
 
 
-def use_humming(linear: Any, spec: ModuleSpec) -> None:
+def use_humming(linear: Any, packed: nn.Module) -> None:
     """For a `Linear` or an `LMHead`. The host reads the dtype and device of their `weight`."""
-    linear.humming = HummingLinear(spec)
+    linear.humming = packed
     linear.weight = nn.Parameter(torch.empty(0, dtype=linear.dtype), requires_grad=False)
     linear.register_parameter("bias", None)
     linear.quant_method, linear._weights_created = HummingMethod(), True
@@ -33,6 +33,7 @@ class RoutedExperts(nn.Module):
         super().__init__()
         mapping = model_config.mapping
         self.shard = ExpertShard(mapping.moe_ep_rank * spec.copies, mapping.moe_tp_rank, mapping.moe_tp_size)
+        self.count = spec.copies
         self.routing_method, self.humming = routing_method, HummingExperts(spec, self.shard)
 
     def forward(self, x: Tensor, router_logits: Tensor, **_: Any) -> Tensor:

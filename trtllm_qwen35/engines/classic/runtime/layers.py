@@ -10,9 +10,14 @@ from tensorrt_llm._torch.models.modeling_qwen3_next import (
 )
 from tensorrt_llm._torch.modules.decoder_layer import DecoderLayer
 from tensorrt_llm._torch.modules.gated_mlp import GatedMLP
+from tensorrt_llm._torch.modules.multi_stream_utils import maybe_execute_in_parallel
 
+from ....layers.fused import attention as attention_kernels
+from ....layers.fused import delta_rule as delta_kernels
+from ....layers.fused.delta_rule import DeltaWeights, Updates
+from ....planning.state import StateSpec
 from .speculation.metadata import WithDrafts
-from .state import RecurrentState
+from .state import Pools, RecurrentState
 
 
 class DenseMlp(GatedMLP):
@@ -41,6 +46,39 @@ class LinearAttentionLayer(Qwen3NextLinearDecoderLayer):
 
 
 class Attention(Qwen3NextAttention):
+    """Once it is fused, the host takes it for attention without a gate, and our overrides supply that."""
+
+    is_fused = False
+
+    def fuse(self) -> None:
+        self.is_fused, self.attn_output_gate = True, False
+
+    def prepared(self, projected: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
+        rope, norm = self.rotary_emb, self.q_norm
+        weights = attention_kernels.AttentionWeights(
+            norm.weight,
+            self.k_norm.weight,
+            norm.variance_epsilon,
+            rope.rotary_cos_sin,
+            getattr(rope, "axes", None),
+        )
+        positions = position_ids.view(-1, len(projected))
+        return attention_kernels.prepare_attention(projected, positions, self.num_heads, weights)
+
+    def apply_rope(self, q: torch.Tensor, k: Any, v: Any, position_ids: torch.Tensor) -> Any:
+        if not self.is_fused:
+            return super().apply_rope(q, k, v, position_ids)
+        self._projected = q  # It is the whole projection, with the gates.
+        return self.prepared(q, position_ids), None, None
+
+    def forward_impl(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        attended = super().forward_impl(*args, **kwargs)
+        if not self.is_fused:
+            return attended
+        projected = self._projected
+        del self._projected
+        return attention_kernels.gate_attention(attended, projected, self.num_heads)
+
     def create_weights(self) -> None:
         super().create_weights()
         # Host fault: for a quantized o_proj and an FP8 KV cache it has the attention kernel scale
@@ -69,13 +107,47 @@ class GatedDeltaNet(Qwen3NextGatedDeltaNet):
     state: RecurrentState
     """This is set along with the cache."""
     _earlier_chunks: torch.Tensor | None = None
-    _has_drafts = False
+    _has_drafts = is_fused = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._beside = torch.cuda.Event(), torch.cuda.Event(), getattr(self, "aux_stream", None)
+
+    def mixed(
+        self,
+        spec: StateSpec,
+        qkvz: torch.Tensor,
+        ba: torch.Tensor,
+        pools: Pools,
+        slots: torch.Tensor,
+        updates: Updates | None,
+    ) -> torch.Tensor:
+        """Returns `out_proj`'s input for a step of decodes, in two launches."""
+        weights = DeltaWeights(
+            self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight, self.layer_norm_epsilon
+        )
+        convolved = delta_kernels.convolve(spec, qkvz, weights.conv, pools[0], slots, updates)
+        return delta_kernels.delta_rule(spec, convolved, qkvz, ba, weights, pools[1], slots, updates)
+
+    def _decode(
+        self, x: torch.Tensor, slots: torch.Tensor, all_reduce_params: Any = None, **_: Any
+    ) -> torch.Tensor:
+        state = self.state
+        qkvz, ba = maybe_execute_in_parallel(
+            lambda: self.in_proj_qkvz(x), lambda: self.in_proj_ba(x), *self._beside
+        )
+        updates = state.updates_of(self) if self._has_drafts else None
+        outputs = self.mixed(state.spec, qkvz, ba, state.of_layer(self), slots, updates)
+        return self.out_proj(outputs, all_reduce_params=all_reduce_params)
 
     def forward(
         self, hidden_states: torch.Tensor, attn_metadata: Any, mamba_metadata: Any, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
         prompts = attn_metadata.num_contexts
         self._has_drafts = isinstance(attn_metadata, WithDrafts)
+        if self.is_fused and not prompts:
+            slots = self.state.slots(mamba_metadata)[: len(attn_metadata.seq_lens)]
+            return self._decode(hidden_states, slots, *args, **kwargs)
         # Host fault: it zeroes the state of every prompt, also on a later chunk of one.
         # `forward_extend`, which it calls next, puts back what is kept here.
         self._earlier_chunks = self.state.begin_prefill(self, mamba_metadata, prompts) if prompts else None

@@ -13,14 +13,17 @@ from ....checkpoint.layout import MTP_LAYER
 from ....checks import check_plan
 from ....findings import refusal, stop_on_errors
 from ....hosts.patching import replacing
+from ....layers.humming.modules import HummingLinear
 from ....planning.choice import Provider
 from ....planning.modules import ModuleSpec
 from ....planning.plan import Plan
+from ....sampling.sampler import Sampler
 from ...trtllm.drafting import Drafting, drafting, eagle3_draft
 from .config import QWEN3_NEXT, copy_with, plan_for
 from .humming import RoutedExperts, use_humming
 from .layers import Attention, DenseMlp, GatedDeltaNet, LinearAttentionLayer
 from .loading import load_modules, load_planned
+from .moe import PackedMoeBlock
 from .quantization import configure_linear, quant_config_for
 from .speculation import eagle3, methods, mtp
 from .steps import listen
@@ -31,7 +34,7 @@ def _moe_block(modules: dict[str, ModuleSpec], model_config: Any, aux_stream: An
     module = modules[f"{MTP_LAYER}.mlp.experts" if is_draft else f"model.layers.{layer_idx}.mlp.experts"]
     if module.kernel.provider is Provider.HUMMING:
         with replacing(create_moe=functools.partial(RoutedExperts, module)):
-            return Qwen3NextSparseMoeBlock(model_config, aux_stream, layer_idx=layer_idx)
+            return PackedMoeBlock(model_config, aux_stream, layer_idx=layer_idx)
     # The host's experts take their class and format from the model's quant config, so they get their own.
     experts_config = copy_with(model_config, quant_config=quant_config_for(module, model_config.quant_config))
     block = Qwen3NextSparseMoeBlock(experts_config, aux_stream, layer_idx=layer_idx)
@@ -77,6 +80,7 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         ):
             super().__init__(model_config)
         self.plan, self.loaded = plan, False
+        self.sampler_class = Sampler
         self.qwen35_vocab_size = config.vocab_size
         self.speculation = self._set_up_speculation()
         for layer in (*self.model.layers, *(self.mtp.layers if plan.loads_mtp else ())):
@@ -88,7 +92,7 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
             if module.is_experts:
                 continue
             if module.kernel.provider is Provider.HUMMING:
-                use_humming(self.get_submodule(module.name), module)
+                use_humming(self.get_submodule(module.name), HummingLinear(module))
             else:
                 configure_linear(self.get_submodule(module.name), module, model_config.quant_config)
 

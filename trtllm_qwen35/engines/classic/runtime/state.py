@@ -8,9 +8,13 @@ from tensorrt_llm._torch.modules.mamba import PAD_SLOT_ID
 from torch import Tensor
 
 from ....hosts.patching import Wrapper, wrap_instance
+from ....layers.fused import delta_rule
+from ....layers.fused.delta_rule import Updates
 from ....planning.state import StateSpec
 from .speculation.replay import Replay
 
+Pools = tuple[Tensor, Tensor]
+"""The convolution's windows and the recurrent states, with a row for each slot."""
 Snapshot = tuple[Tensor, Tensor]
 """One sequence's convolution and recurrent states, each with a row for each layer."""
 
@@ -28,6 +32,16 @@ def pinned_snapshots(spec: StateSpec, slabs: Sequence[int]) -> list[Snapshot]:
                 )
             )
     return snapshots
+
+
+def _joined(views: Sequence[Tensor]) -> Tensor:
+    first = views[0]
+    joined = first.as_strided((len(views), *first.shape), (first.numel(), *first.stride()))
+    if not first.is_contiguous() or any(
+        view.data_ptr() != own.data_ptr() for view, own in zip(views, joined, strict=True)
+    ):
+        raise ValueError("the layers' states do not lie one after another")
+    return joined
 
 
 class RecurrentState:
@@ -59,8 +73,7 @@ class RecurrentState:
         slots = getattr(mamba_metadata, "state_indices", None)
         return self._cache.get_state_indices() if slots is None else slots
 
-    def of_layer(self, layer: Any) -> tuple[Tensor, Tensor]:
-        """Returns `conv_states` and `ssm_states`, with a row for each slot."""
+    def of_layer(self, layer: Any) -> Pools:
         return self._cache.get_conv_states(layer.layer_idx), self._cache.get_ssm_states(layer.layer_idx)
 
     def begin_prefill(self, layer: Any, mamba_metadata: Any, prompts: int) -> Tensor | None:
@@ -102,8 +115,19 @@ class RecurrentState:
             self._layers.index(layer), layer, *self.of_layer(layer), mixed_qkv, a, b, slots
         )
 
+    def updates_of(self, layer: Any) -> Updates:
+        return self.replay.updates(self._layers.index(layer))
+
+    def of_all_layers(self) -> Pools:
+        """The host allocates each kind of state as one tensor, and gives out only a layer's view of it."""
+        windows, states = (_joined(views) for views in zip(*map(self.of_layer, self._layers), strict=True))
+        return windows, states
+
     def commit(self, accepted: Tensor) -> None:
-        self.replay.commit(accepted, [self.of_layer(layer) for layer in self._layers])
+        if self._layers[0].is_fused:
+            delta_rule.commit(self.spec, *self.of_all_layers(), self.replay.updates(slice(None)), accepted)
+        else:
+            self.replay.commit(accepted, [self.of_layer(layer) for layer in self._layers])
 
     def after_each_step(self, wrapper: Wrapper) -> None:
         wrap_instance(self._cache, "MambaHybridCacheManager.update_resources", wrapper)

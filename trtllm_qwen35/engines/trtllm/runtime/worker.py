@@ -9,6 +9,7 @@ from tensorrt_llm._torch.speculative import get_num_extra_kv_tokens
 from tensorrt_llm.executor.utils import RequestError
 
 from ....checkpoint.files import first_line
+from ....sampling.sampler import Sampler
 from .front_end import current_device
 from .llm_api import CONTEXT_LENGTH_IS, LOOP_DIED
 from .sampling.executor import put_in_front
@@ -43,9 +44,8 @@ def set_up_executor(original: Callable[..., Any], executor: Any, *args: Any, **k
         return
     speculation = getattr(engine.model, "speculation", None)
     ours = speculation and speculation.sampler
-    put_in_front(
-        executor.sampler, ours or AfterModel(executor.max_num_active_requests, vocab_size, current_device())
-    )
+    kind, slots = getattr(engine.model, "sampler_class", Sampler), executor.max_num_active_requests
+    put_in_front(executor.sampler, ours or AfterModel(kind(slots, vocab_size, current_device())))
     if speculation:
         _leave_room_for_drafts(executor, engine.spec_config)
 

@@ -54,14 +54,17 @@ class OneModelSpeculator(Speculator):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._vocab_size = model.config.vocab_size
+        self._model = model
         wrap_instance(model.spec_worker, "MTPWorker.forward", self._work)
         wrap_instance(model.spec_worker, "MTPWorker.sample_and_accept_draft_tokens", self._accept)
 
     def start(self, state: RecurrentState) -> None:
         super().start(state)
         replay = state.replay
-        self.sampler = InsideModel(len(replay.slots), self._vocab_size, replay.slots.device, replay.tokens)
+        sampler = self._model.sampler_class(
+            len(replay.slots), self._model.config.vocab_size, replay.slots.device
+        )
+        self.sampler = InsideModel(sampler, replay.tokens)
 
     def prepare(self, step: Step) -> None:
         self.sampler.before_step(step.prompts, step.decodes, step.attn_metadata.is_cuda_graph)

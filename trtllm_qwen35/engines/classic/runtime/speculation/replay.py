@@ -14,6 +14,7 @@ from tensorrt_llm._torch.modules.fla.fused_recurrent import fused_recurrent_gate
 from tensorrt_llm._torch.modules.mamba.causal_conv1d import causal_conv1d_update
 from torch import Tensor
 
+from .....layers.fused.delta_rule import Updates
 from .....planning.state import StateSpec
 
 
@@ -35,6 +36,11 @@ class Replay:
     @property
     def nbytes(self) -> int:
         return sum(kept.nbytes for kept in (self.inputs, self.keys, self.values, self.g, self.beta))
+
+    def updates(self, layers: int | slice) -> Updates:
+        """The same buffers, for the fused kernels. So either form can commit what the other has verified."""
+        kept = self.inputs, self.keys, self.values, self.g, self.beta
+        return Updates._make([*(buffer[layers] for buffer in kept), self.slots])
 
     def _delta_rule(
         self, index: int, count: int, ssm_states: Tensor, queries: Tensor, **what_to_skip: bool

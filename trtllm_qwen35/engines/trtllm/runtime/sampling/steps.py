@@ -13,8 +13,8 @@ from .replies import Replies, Reply, StepReport
 
 
 class StepSampler(ABC):
-    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
-        self.sampler = Sampler(slots, vocab_size, device)
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
         self.replies = Replies(self.sampler)
 
     def _upload(self, values: Sequence[Any]) -> Tensor:
@@ -80,11 +80,12 @@ class AfterModel(StepSampler):
 class InsideModel(StepSampler):
     """MTP and EAGLE3 accept tokens in the model's forward pass, which a CUDA graph may replay."""
 
-    def __init__(self, slots: int, vocab_size: int, device: torch.device, positions: int) -> None:
-        super().__init__(slots, vocab_size, device)
+    def __init__(self, sampler: Sampler, positions: int) -> None:
+        super().__init__(sampler)
+        slots, device = sampler.idle_slot, sampler.device
         self._positions = positions
         self._graph_slots = torch.full((slots,), self.sampler.idle_slot, device=device)
-        shape = (slots, positions, mask_words(vocab_size))
+        shape = (slots, positions, mask_words(sampler.vocab_size))
         self._graph_masks = torch.full(shape, ALL_ALLOWED, dtype=torch.int32, device=device)
         self._graph_has_masks = self._in_graph = False
 

@@ -1,0 +1,1 @@
+"""Decides, on the user's GPU, which of the fused kernels a model uses."""
