@@ -8,6 +8,8 @@ HOST_OVERLAY := $(VENV)/overlays/transformers-4.57.3
 # 5.3.0 is one that stops AutoDeploy without our adapters. `test-full` tries them on two more.
 OVERLAYS := $(HOST_OVERLAY) $(addprefix $(VENV)/overlays/transformers-,4.56.0 5.3.0)
 MORE_OVERLAYS := $(addprefix $(VENV)/overlays/transformers-,5.2.0 5.5.4)
+# The releases of Triton that the hosts pin.
+MORE_OVERLAYS += $(addprefix $(VENV)/overlays/triton-,3.3.1 3.5.1)
 # Without micromamba, its tests use the llama-server on the PATH, or skip.
 LLAMA_CPP := $(if $(shell command -v micromamba),$(STAMPS)/llama.cpp)
 # Tests start many child processes, which would each compile torch and Transformers again.
@@ -25,7 +27,7 @@ SHARD_autodeploy := tests/host/autodeploy
 SHARD_serving := tests/host/serving
 SHARD_reuse := tests/host/reuse
 SHARD_speculation := tests/host/speculation
-SHARD_kernels := $(wildcard tests/host/test_*.py)
+SHARD_kernels := tests/host/fused $(wildcard tests/host/test_*.py)
 
 .PHONY: setup demo test test-host test-compat test-full test-gpu lint
 .NOTPARALLEL:
@@ -94,6 +96,11 @@ $(VENV)/overlays/transformers-%: | $(STAMPS)/torch
 	rm -rf $@.partial
 	$(INSTALL) --no-deps --target $@.partial transformers==$* tokenizers==0.22.1 \
 		huggingface_hub==$(if $(filter 4.%,$*),0.36.0,1.5.0)
+	mv $@.partial $@
+
+$(VENV)/overlays/triton-%: | $(STAMPS)/torch
+	rm -rf $@.partial
+	$(INSTALL) --no-deps --target $@.partial triton==$*
 	mv $@.partial $@
 
 # The hosts pin numpy<2, so their processes get it.

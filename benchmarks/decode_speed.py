@@ -1,20 +1,18 @@
-"""python -m benchmarks.decode_speed TREE: a decode step with packed weights, against dequantized ones.
+"""A decode step's time, fused against unfused, plain and with MTP, and packed against dequantized.
 
-The models have the shapes and formats of NVIDIA's 27B and 35B-A3B exports, and random values. They run in
-the host's model and CUDA graphs, under the rig on this machine's GPU.
+    python -m benchmarks.decode_speed TREE
 
-A decode step is the best replay of the graph at batch 1, 4 and 16; prefill is 8 prompts of 256 tokens. The
-host's compiled kernels are stand-ins fused by torch.compile on both sides. The dequantized experts use
-torch's grouped gemm_spec, which needs SM90 or SM100. The targets are 1.8 times the dequantized speed and 65%
-of the card's measured copy bandwidth at batch 1, prefill at 0.8 times, and a load that peaks within 2 GiB of
-the stored size.
+The models have the shapes and formats of NVIDIA's 27B and 35B-A3B exports, and random values. They run in the
+host's model and CUDA graphs, under the rig on this machine's GPU. A step is the best replay of its graph at
+batch 1, 4 and 16; prefill is 8 prompts of 256 tokens. The host's compiled kernels are stand-ins fused by
+torch.compile on every side. The dequantized experts use torch's grouped product, which needs SM90 or SM100.
 """
 
 import argparse
 import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,26 +20,28 @@ from typing import Any
 import torch
 
 from benchmarks import decode_speed  # this module, by a name that the host's process can import
-from benchmarks.synthetic import MODELS, write_model
+from benchmarks.decode_launches import DRAFTS, UNFUSED, step_bytes
+from benchmarks.synthetic import MODELS, write_with_mtp
 from tests.host.rig.process import HostProcess, RemoteError
-from tests.host.scenarios import NO_HUMMING, serving
-from trtllm_qwen35.checkpoint.layout import EMBEDDING
-from trtllm_qwen35.planning.footprint import text_model_bytes
-from trtllm_qwen35.planning.modules import ParallelStyle
+from tests.host.scenarios import NO_HUMMING
+from tests.host.speculation.probes import mtp, speculating
 
 BATCHES = (1, 4, 16)
 PROMPTS, PROMPT_TOKENS = 8, 256
 GIB = 1 << 30
+BANDWIDTH_TARGETS = {"27B": 0.7, "35B-A3B": 0.45}
 
 
 @dataclass(frozen=True)
 class Measurement:
     weights: int
     load_peak: int
-    bytes_read: int
+    bytes_read: float
     """By a step of one token."""
     step_seconds: dict[int, float]
     prefill_seconds: float
+    kernel_seconds: list[tuple[str, float]]
+    """Of a step at batch 1, the slowest kernels first."""
 
 
 def best_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -61,14 +61,6 @@ def copy_bandwidth(nbytes: int) -> float:
     return 2 * nbytes / best_seconds(lambda: destination.copy_(source), repeats=10)
 
 
-def _bytes_read(plan: Any) -> int:
-    sizes, config = text_model_bytes(plan), plan.checkpoint.config
-    for module in plan.modules:
-        if module.style is ParallelStyle.EXPERTS:
-            sizes[module.name] = sizes[module.name] * config.num_experts_per_tok // config.num_experts
-    return sum(sizes.values()) - sizes[EMBEDDING]
-
-
 def _generate(llm: Any, prompts: int, length: int, new_tokens: int) -> None:
     from tensorrt_llm import SamplingParams
 
@@ -76,15 +68,26 @@ def _generate(llm: Any, prompts: int, length: int, new_tokens: int) -> None:
     llm.generate(torch.randint(256, (prompts, length)).tolist(), params, use_tqdm=False)
 
 
-def _step_seconds(llm: Any, batch: int, repeats: int) -> float:
-    """Replays the graph as a real batch has left it, with different tokens and so different experts."""
-    _generate(llm, batch, length=8, new_tokens=24)
+def _graph(llm: Any, batch: int) -> Any:
+    """As a real batch has left it, with different tokens and so different experts."""
+    _generate(llm, batch, length=8, new_tokens=16)
     graphs = llm._executor.engine.model_engine.cuda_graph_runner.graphs
-    (graph,) = (graph for key, graph in graphs.items() if key[0] == batch)
-    return best_seconds(graph.replay, repeats)
+    return [graph for key, graph in graphs.items() if key[0] == batch][-1]
 
 
-def measure(folder: Path, switches: dict[str, str], prompt_tokens: int, repeats: int) -> Measurement:
+def _kernel_seconds(graph: Any) -> list[tuple[str, float]]:
+    with torch.profiler.profile() as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+    return [
+        (f"{event.count} x {event.key[:44]}", event.self_device_time_total / 1e6) for event in events[:12]
+    ]
+
+
+def measure(
+    folder: Path, switches: dict[str, str], drafts: int, prompt_tokens: int, repeats: int
+) -> Measurement:
     """In the host's process."""
     from tensorrt_llm._torch.pyexecutor.model_loader import ModelLoader
 
@@ -99,6 +102,8 @@ def measure(folder: Path, switches: dict[str, str], prompt_tokens: int, repeats:
 
     options = {
         "dtype": "auto",
+        "rig": {"round_activations": True},
+        "kv_cache_config": {"enable_block_reuse": False},
         "skip_tokenizer_init": True,
         "max_batch_size": max(BATCHES),
         "max_num_tokens": max(PROMPTS * prompt_tokens, 8 * max(BATCHES)),
@@ -107,13 +112,14 @@ def measure(folder: Path, switches: dict[str, str], prompt_tokens: int, repeats:
     }
     with restoring([ModelLoader]):
         wrap(ModelLoader, "load", load)
-        with serving(folder, switches, {"round_activations": True}, **options) as llm:
+        with speculating(folder, mtp(drafts) if drafts else None, env=switches, **options) as llm:
             model = llm._executor.engine.model_engine.model
             return Measurement(
                 weights=sum(parameter.nbytes for parameter in model.parameters()),
                 load_peak=peaks[0],
-                bytes_read=_bytes_read(model.plan),
-                step_seconds={batch: _step_seconds(llm, batch, repeats) for batch in BATCHES},
+                bytes_read=sum(step_bytes(model.plan, 0, True).values()),
+                step_seconds={batch: best_seconds(_graph(llm, batch).replay, repeats) for batch in BATCHES},
+                kernel_seconds=_kernel_seconds(_graph(llm, 1)),
                 prefill_seconds=best_seconds(
                     lambda: _generate(llm, PROMPTS, prompt_tokens, 1), repeats // 10
                 ),
@@ -128,53 +134,60 @@ def _row(name: str, value: float, target: float | None = None, at_most: bool = F
     return f"{row}   target {'at most' if at_most else 'at least'} {target}: {'met' if met else 'MISSED'}"
 
 
-def report(packed: Measurement, plain: Measurement | None, bandwidth: float, stored: int) -> list[str]:
-    rows = [
-        _row("weights, GiB", packed.weights / GIB),
-        _row(
-            "peak of the load beyond the stored size, GiB", (packed.load_peak - stored) / GIB, 2, at_most=True
-        ),
-        *(
-            _row(f"batch {batch}, tokens/s", batch / seconds)
-            for batch, seconds in packed.step_seconds.items()
-        ),
-        _row(
-            "batch 1, share of the copy bandwidth",
-            packed.bytes_read / packed.step_seconds[1] / bandwidth,
-            0.65,
-        ),
-    ]
-    if plain is not None:
-        for batch, seconds in plain.step_seconds.items():
-            speedup = seconds / packed.step_seconds[batch]
-            rows.append(
-                _row(f"batch {batch}, times the dequantized speed", speedup, 1.8 if batch == 1 else None)
-            )
-        rows.append(
-            _row("prefill, times the dequantized speed", plain.prefill_seconds / packed.prefill_seconds, 0.8)
+def _speedups(name: str, fast: Measurement, slow: Measurement, target: float | None = None) -> Iterator[str]:
+    for batch, seconds in slow.step_seconds.items():
+        yield _row(
+            f"batch {batch}, times the {name} speed",
+            seconds / fast.step_seconds[batch],
+            target if batch == 1 else None,
         )
-    return rows
 
 
-def compare(tree: Path, folder: Path, env: dict[str, int], prompt_tokens: int, repeats: int) -> list[str]:
+def compare(tree: Path, folder: Path, env: dict[str, int], prompt_tokens: int, repeats: int) -> Iterator[str]:
     """Each side has a process of its own, so that it finds the GPU empty."""
-    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    with HostProcess(tree, env=env, timeout=3600) as host:
-        packed = host.call(decode_speed.measure, folder, {}, prompt_tokens, repeats)
+
+    def measured(switches: dict[str, str], drafts: int = 0) -> Measurement:
+        with HostProcess(tree, env=env, timeout=3600) as host:
+            return host.call(decode_speed.measure, folder, switches, drafts, prompt_tokens, repeats)
+
+    stored = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+    with HostProcess(tree, env=env) as host:
         bandwidth = host.call(decode_speed.copy_bandwidth, min(stored, GIB))
-    with HostProcess(tree, env=env, timeout=3600) as host:
-        try:
-            plain = host.call(decode_speed.measure, folder, NO_HUMMING, prompt_tokens, repeats)
-        except RemoteError as error:
-            failure = f"  dequantized, it did not run; fewer --layers may fit: {error.message}"
-            return [*report(packed, None, bandwidth, stored), failure]
-    return report(packed, plain, bandwidth, stored)
+    plain, drafting = measured({}), measured({}, DRAFTS)
+    yield _row("weights, GiB", plain.weights / GIB)
+    yield _row(
+        "peak of the load beyond the stored size, GiB", (plain.load_peak - stored) / GIB, 2, at_most=True
+    )
+    share = plain.bytes_read / plain.step_seconds[1] / bandwidth
+    yield _row("batch 1, share of the copy bandwidth", share, BANDWIDTH_TARGETS.get(folder.name))
+    yield _row(
+        "batch 1, an MTP step in plain steps",
+        drafting.step_seconds[1] / plain.step_seconds[1],
+        1.35,
+        at_most=True,
+    )
+    for title, fused, drafts in (("plain", plain, 0), (f"{DRAFTS} MTP drafts", drafting, DRAFTS)):
+        yield title
+        yield from (
+            _row(f"batch {batch}, ms a step", 1000 * seconds) for batch, seconds in fused.step_seconds.items()
+        )
+        yield from _speedups("unfused", fused, measured(UNFUSED, drafts))
+        yield from (_row(f"ms in {name}", 1000 * seconds) for name, seconds in fused.kernel_seconds)
+    try:
+        dequantized = measured(NO_HUMMING)
+    except RemoteError as error:
+        yield f"dequantized, it did not run; fewer --layers may fit: {error.message}"
+        return
+    yield from ("against dequantized weights", *_speedups("dequantized", plain, dequantized, 1.8))
+    yield _row(
+        "prefill, times the dequantized speed", dequantized.prefill_seconds / plain.prefill_seconds, 0.8
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tree", type=Path, help="the folder that holds the tensorrt_llm package's source")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(BANDWIDTH_TARGETS))
     parser.add_argument(
         "--layers", type=int, help="a multiple of 4, for a GPU that can't hold the whole model"
     )
@@ -184,8 +197,8 @@ def main() -> None:
     changes = {"num_hidden_layers": args.layers} if args.layers else {}
     for model in args.models:
         with tempfile.TemporaryDirectory() as scratch:
-            folder = write_model(model, Path(scratch, model), **changes)
-            rows = compare(args.tree, folder, {"HOST_RIG_ON_GPU": 1}, PROMPT_TOKENS, repeats=30)
+            folder = write_with_mtp(model, Path(scratch, model), **changes)
+            rows = list(compare(args.tree, folder, {"HOST_RIG_ON_GPU": 1}, PROMPT_TOKENS, repeats=30))
         print(f"{model} on {torch.cuda.get_device_name()}", *rows, sep="\n", flush=True)
 
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from trtllm_qwen35.checkpoint import layout
-from trtllm_qwen35.checkpoint.config import parse_config
+from trtllm_qwen35.checkpoint.config import FULL_ATTENTION, parse_config
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 
 _COMMON = {
@@ -159,6 +159,21 @@ def write_model(model: str, folder: Path, recipe: str = "mixed", **changes: int)
     if recipe in ("mixed", "nvfp4"):
         quantization = {"quant_algo": "MIXED_PRECISION", "quantized_layers": labels}
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
+    return folder
+
+
+def write_with_mtp(model: str, folder: Path, **changes: int) -> Path:
+    """The MTP head is in BF16, as in NVIDIA's exports."""
+    write_model(model, folder, mtp_num_hidden_layers=1, **changes)
+    config = parse_config(json.loads((folder / "config.json").read_text()), folder)
+    shapes = dict(layout.mtp_plain_tensors(config)) | {
+        "mtp.fc.weight": (config.hidden_size, 2 * config.hidden_size)
+    }
+    shapes |= {f"mtp.layers.0.{name}.weight": size for name, *size in _layer_linears(config, FULL_ATTENTION)}
+    save_file({name: _plain(*shape) for name, shape in shapes.items()}, folder / "mtp.safetensors")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    index["weight_map"] |= dict.fromkeys(shapes, "mtp.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 
 

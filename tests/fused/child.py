@@ -5,6 +5,7 @@ Triton chooses between its interpreter and its compiler when a kernel is defined
 
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -30,6 +31,7 @@ def compare(*dtypes):
     from triton.runtime import interpreter
 
     round_to_bfloat16(interpreter)
+    torch.set_default_device("cpu" if os.environ.get("TRITON_INTERPRET") else "cuda")
     kind, found = type(cases.experts._swiglu_kernel), {}
     for name in cases.CASES:
         for dtype in dtypes:

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.decode_speed import compare
-from benchmarks.synthetic import write_model
+from benchmarks.synthetic import write_with_mtp
 from tests.host.conftest import tree
 
 __all__ = ["tree"]
@@ -23,6 +23,8 @@ TINY = {
 
 @pytest.mark.slow
 def test_it_reports_every_target(tree, tmp_path):
-    folder = write_model("35B-A3B", tmp_path / "model", **TINY)
-    rows = compare(tree, folder, {"HOST_RIG_CAPTURABLE": 1, "HOST_RIG_SM": 90}, prompt_tokens=16, repeats=1)
-    assert sum("target" in row for row in rows) == 4, rows
+    folder = write_with_mtp("35B-A3B", tmp_path / "35B-A3B", **TINY)
+    rows = list(
+        compare(tree, folder, {"HOST_RIG_CAPTURABLE": 1, "HOST_RIG_SM": 90}, prompt_tokens=16, repeats=1)
+    )
+    assert sum("target" in row for row in rows) == 5, rows

@@ -100,9 +100,14 @@ def test_a_wrong_kernel_is_replaced(host, scenario, experts, attention):
     assert "warning[kernel-rejected]" in host.output
 
 
-@pytest.mark.parametrize("scenario", [start, autodeploy.start], ids=["pytorch", "autodeploy"])
-def test_a_fallback_that_leaves_no_room_for_the_batch_stops_the_start(host, scenario):
-    folder, options = made("moe-vlm-recipe"), {"rig": {"sm": 86, "gpu_bytes": RESERVE_BYTES + (16 << 20)}}
+@pytest.mark.parametrize(
+    ("scenario", "mebibytes"), [(start, 16), (autodeploy.start, 21)], ids=["pytorch", "autodeploy"]
+)
+def test_a_fallback_that_leaves_no_room_for_the_batch_stops_the_start(host, scenario, mebibytes):
+    folder, options = (
+        made("moe-vlm-recipe"),
+        {"rig": {"sm": 86, "gpu_bytes": RESERVE_BYTES + (mebibytes << 20)}},
+    )
     host.call(scenario, folder, max_batch_size=32, **options)
     with pytest.raises(RemoteError, match=r"(?s)error\[kernel-rejected\].*error\[state-too-large\]"):
         host.call(_with_a_wrong_nvfp4_kernel, scenario, folder, max_batch_size=32, **options)

@@ -94,7 +94,7 @@ def test_one_token_prompt(host, qwen3_next):
 
 
 def later_chunks(folder, backend):
-    engine = load(folder, backend)
+    engine = load(folder, backend, enable_chunked_prefill=True)
     engine.step({1: TOKENS[:30]})
     return torch.cat([engine.step({1: new}, as_context={1})[1] for new in (TOKENS[30:39], TOKENS[39:])])
 

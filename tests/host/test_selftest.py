@@ -32,9 +32,10 @@ def test_both_backends_and_mtp_pass(tree, tmp_path):
         " ".join(done.stdout.split()),
         len(json.loads((EXAMPLE_MODEL / "answers.json").read_text())),
     )
-    for run in ("pytorch backend", "pytorch with MTP", "_autodeploy backend"):
+    for run in ("pytorch backend", "pytorch, unfused", "pytorch with MTP", "_autodeploy backend"):
         assert f"{run} {count} of {count} answers right smoke passed" in report
-    assert report.count("long prompt:") == 3 and "long-prompt-refused" not in report
+    assert report.count("ms a token") == 4 and report.count("prompt tokens were reused") >= 3
+    assert report.count("long prompt:") == 4 and "long-prompt-refused" not in report
     for fact in (f"TensorRT-LLM {tree.name}", "active in a child", "selftest passed"):
         assert fact in report
     assert ("model types: adapted" in report) == releases.has_own_qwen3_next_config(tree)

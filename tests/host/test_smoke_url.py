@@ -7,6 +7,7 @@ import pytest
 import trtllm_qwen35
 from tests.fixtures import edited, made
 from tests.host.conftest import Server
+from tests.host.reuse.faults import no_restore
 from tests.host.scenarios import listening, serving
 from tests.smoke import faults
 from tests.smoke.fake_server import codes, errors
@@ -38,7 +39,8 @@ def _smoke_losing_state(*args, **asked):
 
 def test_the_host_passes(host):
     report = host.call(_smoke, EXAMPLE_MODEL, EXAMPLE_MODEL)
-    assert (report.ok, report.reply, len(report.agreements)) == (True, "The capital of France is Paris.", 3)
+    assert (report.ok, report.reply, len(report.agreements)) == (True, "The capital of France is Paris.", 4)
+    assert report.agreements[2].cached_tokens
     assert "text-only" not in codes(report)
 
 
@@ -101,3 +103,13 @@ def test_trtllm_serve_keeps_nvidias_recipe_packed_on_ampere(tree, name):
         report = trtllm_qwen35.smoke(made(name), url=server.url, timeout=600)
         assert "checking Humming's kernels" in server.log and "dequantized" not in server.log
     assert report.ok and report.agreements, str(report)
+
+
+def _smoke_with_stale_reuse(*args):
+    with no_restore():
+        return _smoke(*args)
+
+
+@pytest.mark.slow
+def test_reuse_without_the_state_is_named(host):
+    assert "stale-reuse" in errors(host.call(_smoke_with_stale_reuse, EXAMPLE_MODEL, EXAMPLE_MODEL))

@@ -104,7 +104,7 @@ class Sampler:
         return [temperature, *filters, repetition, sampling.presence_penalty, sampling.frequency_penalty]
 
     def _upload(self, values: Sequence[float], dtype: torch.dtype) -> Tensor:
-        return to_device(torch.tensor(values, dtype=dtype), self.device)
+        return to_device(torch.tensor(values, dtype=dtype, device="cpu"), self.device)
 
     def start(self, slot: int, sampling: Sampling, prompt: Sequence[int], reply: Sequence[int] = ()) -> None:
         """`reply` has the tokens so far of a request that was paused."""

@@ -89,7 +89,6 @@ def _start_without_reading(folder, speculate=False, **options):
     [
         ("dense-text-nvfp4-awq", {}, ["error[awq-damaged]", "NVFP4_MLP_ONLY_CFG"]),
         (DENSE, {"speculate": True}, ["error[speculation-unsupported]", "use_mtp_vanilla: false"]),
-        (DENSE, {"kv_cache_config": {"enable_block_reuse": True}}, ["enable_block_reuse: false"]),
         (DENSE, {"max_beam_width": 2}, ["error[beam-search-unsupported]"]),
         (DENSE, {"rig": {"gpu_bytes": RESERVE_BYTES + 2**20}}, ["error[weights-too-large]"]),
         (

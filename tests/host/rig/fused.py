@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import math
 
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import hooks
@@ -22,12 +24,15 @@ def plain_adjust(logits, tables, slots, drafts, masks):
     from trtllm_qwen35.sampling import sampler
 
     logits = sampler.adjusted(logits[..., : tables.bias.shape[1]].float(), tables, slots, drafts)
-    return (logits if masks is None else sampler.apply_masks(logits, masks)), logits.new_empty(0)
+    logits = logits if masks is None else sampler.apply_masks(logits, masks)
+    padded = functional.pad(logits, (0, -logits.shape[2] % 4096), value=-math.inf)
+    return padded, padded.unflatten(2, (-1, 128)).amax(3)
 
 
 def plain_choose(adjusted, maxima, tables, slots):
     from trtllm_qwen35.sampling import sampler
 
+    adjusted = adjusted[..., : tables.bias.shape[1]]
     draws = tables.settings[slots, 0].any()
     return (sampler.drawn(adjusted, tables, slots, adjusted.shape[2]) if draws else adjusted.argmax(2)).int()
 

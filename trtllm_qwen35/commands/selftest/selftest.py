@@ -3,6 +3,7 @@
 import functools
 import json
 import platform
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from ...engines.embedded.runtime.server import require_packages
 from ...engines.llama_cpp import llama_server
 from ...engines.trtllm.installation import needs_our_model
 from ...engines.trtllm.launch import host_command
-from ...findings import Finding, Qwen35Error, Severity, error, logger, note, printable
+from ...findings import Finding, Qwen35Error, Severity, error, logger, note, printable, warning
 from ...hosts import installed
 from ...hosts.capabilities import probe_host
 from ...hosts.options.values import SPECULATION, Backend
@@ -80,8 +81,10 @@ def _check_answers(ask: Callable[[str], str]) -> Outcome:
     return [f"{len(cases) - len(wrong)} of {len(cases)} answers right"], wrong
 
 
-def _check_server(command: list[str], timeout: float, must_reuse: bool = False) -> Outcome:
-    with running(command, timeout) as server:
+def _check_server(
+    command: list[str], timeout: float, must_reuse: bool = False, is_fused: bool = True
+) -> Outcome:
+    with running(command, timeout, {} if is_fused else {"TRTLLM_QWEN35_FUSED": "0"}) as server:
         try:
             chat = functools.partial(Client(server.url, None, timeout).chat, stream=False)
             lines, findings = _check_answers(
@@ -99,6 +102,8 @@ def _check_server(command: list[str], timeout: float, must_reuse: bool = False) 
                 wait=0,
             )
             lines += [f"smoke {report.verdict}", *map(str, report.agreements)]
+            if report.speed and report.speed.tokens_per_second:
+                lines.append(f"decoding takes {1000 / report.speed.tokens_per_second:.2f} ms a token")
             warm = [found for found in report.agreements if found.probe == WARM]
             if must_reuse and not any(found.cached_tokens for found in warm):
                 findings.append(error("block-reuse", "a prompt that was sent twice was not reused", _REPORT))
@@ -106,6 +111,8 @@ def _check_server(command: list[str], timeout: float, must_reuse: bool = False) 
             findings += (
                 replace(f, severity=Severity.NOTE) if f.code == TOO_FEW_TOKENS else f for f in report.findings
             )
+        for rejection in dict.fromkeys(re.findall(r"\[kernel-rejected\]: (.*)", server.log())):
+            findings.append(warning("kernel-rejected", rejection, _REPORT))
         if any(finding.code in _EXPLAINED_BY_THE_LOG for finding in findings):
             findings.append(note("server-log", f"the server's log ends:\n{server.end_of_log()}"))
     return lines, findings
@@ -125,7 +132,7 @@ def _small_options(splits_prompts: bool) -> Json:
     } | steps
 
 
-def _check_host(backend: Backend, settings: Json, timeout: float) -> Outcome:
+def _check_host(backend: Backend, settings: Json, timeout: float, is_fused: bool = True) -> Outcome:
     program, model = host_command(), EXAMPLE_MODEL
     with tempfile.TemporaryDirectory(prefix="trtllm-qwen35-") as folder:
         options = Path(folder, "opts.yaml")
@@ -137,7 +144,7 @@ def _check_host(backend: Backend, settings: Json, timeout: float) -> Outcome:
             request = ConvertRequest(release=probe_host().release, gpu=installed.installed_gpu())
             convert_checkpoint(EXAMPLE_MODEL, model, request)
         flags = ["--backend", backend.value, "--extra_llm_api_options", str(options)]
-        lines, findings = _check_server([program, str(model), *flags], timeout, must_reuse)
+        lines, findings = _check_server([program, str(model), *flags], timeout, must_reuse, is_fused)
     return [*lines, *["served a copy converted for this release"] * converted], findings
 
 
@@ -184,6 +191,11 @@ def _runs() -> Iterator[tuple[str, Callable[[float], Outcome]]]:
         return
     yield "pytorch backend", functools.partial(_check_host, Backend.PYTORCH, _small_options(True))
     host = probe_host()
+    if needs_our_model(host):
+        yield (
+            "pytorch, unfused",
+            functools.partial(_check_host, Backend.PYTORCH, _small_options(True), is_fused=False),
+        )
     if host.mtp or needs_our_model(host):
         speculation = {SPECULATION: {"decoding_type": "MTP", host.mtp_length_key: _DRAFT_TOKENS}}
         yield (

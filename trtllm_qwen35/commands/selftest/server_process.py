@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -17,7 +17,7 @@ from ...findings import Qwen35Error, refusal
 from ..smoke.client import Client
 
 _LOOPBACK = "127.0.0.1"
-_LOG_LINES, _LOG_BYTES = 30, 6000
+_LOG_LINES, _LOG_CHARACTERS = 30, 6000
 _SECONDS_TO_EXIT = 15
 
 
@@ -27,11 +27,13 @@ class Server:
     process: subprocess.Popen[bytes]
     output: IO[bytes]
 
-    def end_of_log(self) -> str:
+    def log(self) -> str:
         descriptor = self.output.fileno()
         # pread leaves alone the file position, which the server shares.
-        data = os.pread(descriptor, _LOG_BYTES, max(os.fstat(descriptor).st_size - _LOG_BYTES, 0))
-        return "\n".join(data.decode(errors="replace").strip().splitlines()[-_LOG_LINES:]) or "(nothing)"
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def end_of_log(self) -> str:
+        return "\n".join(self.log()[-_LOG_CHARACTERS:].strip().splitlines()[-_LOG_LINES:]) or "(nothing)"
 
 
 def _free_port() -> int:
@@ -81,14 +83,16 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def running(command: Sequence[str], timeout: float) -> Iterator[Server]:
+def running(
+    command: Sequence[str], timeout: float, variables: Mapping[str, str] | None = None
+) -> Iterator[Server]:
     """Adds `--host` and `--port`. Raises `Qwen35Error` unless the server answers in `timeout` seconds."""
     port = _free_port()
     with tempfile.TemporaryFile() as output:
         try:
             process = subprocess.Popen(
                 [*command, "--host", _LOOPBACK, "--port", str(port)],
-                env={**os.environ, "PYTHONUNBUFFERED": "1"},
+                env={**os.environ, **(variables or {}), "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

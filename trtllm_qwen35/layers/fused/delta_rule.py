@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...planning.state import StateSpec
+from . import MOST_REGISTERS
 
 _CHANNEL_BLOCK, _COMMIT_COLUMNS = 256, 32
 # The norm needs a whole head in one program. Its 128 x 128 values fit the registers of this many warps.
@@ -195,7 +196,7 @@ def delta_rule(
         outputs, convolved, qkvz, ba, weights.A_log, weights.dt_bias, weights.norm, states, slots,
         *(updates[1:] if updates else [None] * 5), qkvz.stride(0), ba.stride(0), states.stride(0),
         weights.eps,
-        TOKENS=len(qkvz) // len(slots), num_warps=_STATE_WARPS, **_sizes(spec),
+        TOKENS=len(qkvz) // len(slots), num_warps=_STATE_WARPS, maxnreg=MOST_REGISTERS, **_sizes(spec),
     )  # fmt: skip
     return outputs
 
@@ -239,6 +240,7 @@ def commit(spec: StateSpec, windows: Tensor, states: Tensor, updates: Updates, a
     _commit_kernel[len(accepted), spec.value_heads * parts, layers](
         windows, states, accepted, *updates, *windows.stride()[:2], *states.stride()[:2],
         SEQUENCES=sequences, WIDTH=width, TAPS=triton.next_power_of_2(width), TOKENS=tokens, PARTS=parts,
+        maxnreg=MOST_REGISTERS,
         BLOCK=triton.next_power_of_2(triton.cdiv(channels, spec.value_heads * parts)), **_sizes(spec),
     )  # fmt: skip
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..sampling_tables import Tables
+from . import MOST_REGISTERS
 
 _GROUP, _TILE_GROUPS = 128, 32
 
@@ -86,7 +87,8 @@ def _weigh(
     BY_MASS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Returns the count or mass of the values from `level` up, the least of them, and the next below."""
-    weight, above, below = 0.0, float("inf"), float("-inf")
+    weight, above = tl.zeros([], tl.float32), tl.full([], float("inf"), tl.float32)
+    below = -above
     for start in range(0, count, TILE):
         x, _ = _tile(values, listed, count, start, GROUP, TILE)
         is_above = x >= level
@@ -204,6 +206,7 @@ def choose(adjusted: Tensor, maxima: Tensor, tables: Tables, slots: Tensor) -> T
         tokens, lists, adjusted, maxima, slots, *tables[:3],
         VOCAB=tables.bias.shape[1], POSITIONS=positions, GROUPS=groups,
         GROUP_BLOCK=triton.next_power_of_2(groups), GROUP=_GROUP, TILE=_TILE_GROUPS, num_warps=8,
+        maxnreg=MOST_REGISTERS,
     )  # fmt: skip
     return tokens
 

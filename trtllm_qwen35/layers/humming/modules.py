@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ...formats import INT8
-from ...planning.humming import GemmSpec, gemm_specs
+from ...planning.humming import TILE_COLUMNS, GemmSpec, gemm_specs
 from ...planning.modules import ModuleSpec
 from ...planning.plan import Plan
 from ...weights.codecs.codec import PackedRows
@@ -96,17 +96,18 @@ class HummingLinear(nn.Module):
 
 
 class RoundedLinear(nn.Module):
-    """A 16-bit weight, rounded to INT8 with a scale for each row. Only a draft may use this."""
+    """A 16-bit weight, rounded to INT8 with a scale for each tile's columns. Only a draft may use this."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        gemm_spec = GemmSpec(INT8, len(weight), weight.shape[1], 0, False, 0)
+        gemm_spec = GemmSpec(INT8, len(weight), weight.shape[1], TILE_COLUMNS, False, 0)
         gemm, values = (
             gemm_for(gemm_spec, weight.dtype, weight.device),
             weight.to("cpu", torch.float32, copy=True),
         )
-        scales = values.abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
-        codes = values.div_(scales).round_().add_(128).to(torch.uint8)
+        groups = values.unflatten(1, (-1, TILE_COLUMNS))
+        scales = groups.abs().amax(2).clamp_min(1e-12) / 127
+        codes = groups.div_(scales[..., None]).round_().add_(128).to(torch.uint8).flatten(1)
         self.packed = _Weights(gemm_spec)
         prepared = gemm.prepare([PackedWeight(PackedRows(codes, scales), 1.0)])
         _assign(self.packed, prepared | {"locks": gemm.new_locks()})

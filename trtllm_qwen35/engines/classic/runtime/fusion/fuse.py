@@ -85,9 +85,13 @@ class _Fuser:
         A model that has no other use for Humming does not wait for its compiler.
         """
         plan, rounded = self._model.plan, {}
-        own = (module for module in plan.modules if module.name.startswith("mtp.") and not module.is_experts)
-        linears = [self._model.get_submodule(module.name) for module in own if module.runs_as is PLAIN]
-        linears = [linear for linear in linears if min(linear.weight.shape) >= TILE_COLUMNS]
+        plain = (
+            module for module in plan.modules if module.name.startswith("mtp.") and module.runs_as is PLAIN
+        )
+        # The router and the shared expert's gate are too small to matter.
+        wanted = (module for module in plain if not (module.is_experts or module.name.endswith("gate")))
+        linears = [self._model.get_submodule(module.name) for module in wanted]
+        linears = [linear for linear in linears if linear.weight.shape[1] % TILE_COLUMNS == 0]
 
         def make_trials() -> Iterator[Trial]:
             for linear in linears:
