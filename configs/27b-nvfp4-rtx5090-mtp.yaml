@@ -20,5 +20,5 @@ kv_cache_config:
   mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
   enable_block_reuse: true            # a conversation's next turn reads only what is new
 speculative_config:                   # its buffers are counted in the state above
-  decoding_type: MTP                  # the same replies in fewer steps
+  decoding_type: MTP                  # the same replies in fewer steps; on a long context the host's attention may make them slower, so measure
   num_nextn_predict_layers: 3         # draft tokens a step

@@ -22,6 +22,6 @@ kv_cache_config:
   mamba_ssm_cache_dtype: float32      # a 16-bit state takes half, and drifts in long replies
   enable_block_reuse: true            # a conversation's next turn reads only what is new
 speculative_config:                   # its buffers are counted in the state above
-  decoding_type: Eagle                # the same replies in fewer steps
+  decoding_type: Eagle                # the same replies in fewer steps; on a long context the host's attention may make them slower, so measure
   speculative_model_dir: OWNER/DRAFT  # it must have been trained for this model
   max_draft_len: 3                    # draft tokens a step

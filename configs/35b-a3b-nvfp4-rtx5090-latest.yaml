@@ -24,6 +24,6 @@ kv_cache_config:
   mamba_state_config:
     periodic_snapshot_interval: 4096  # more snapshots would take more memory than keys and values do
 speculative_config:                   # its buffers are counted in the state above
-  decoding_type: MTP                  # the same replies in fewer steps
+  decoding_type: MTP                  # the same replies in fewer steps; on a long context the host's attention may make them slower, so measure
   max_draft_len: 3                    # draft tokens a step
   enable_penalty: true                # or requests with a penalty are refused

@@ -10,6 +10,7 @@ from ...hosts.options.values import SPECULATION, Backend
 from ...planning.plan import Plan
 from ..base import Lines, Tuner
 from ..requests import Goal
+from .drafting import MULTI_TOKEN_SMS
 from .request_options import request_options
 from .traits import can_chunk, can_reuse, runs_own_model
 
@@ -120,7 +121,10 @@ def _speculation(plan: Plan) -> Lines:
     options = plan.target.options
     if options.speculation:
         yield "speculative_config:", "its buffers are counted in the state above"
-        yield f"  decoding_type: {options.speculation}", "the same replies in fewer steps"
+        why = "the same replies in fewer steps"
+        if plan.target.gpu and plan.target.gpu.sm not in MULTI_TOKEN_SMS:
+            why += "; on a long context the host's attention may make them slower, so measure"
+        yield f"  decoding_type: {options.speculation}", why
         if options.draft_model:
             line = yaml.safe_dump({"speculative_model_dir": options.draft_model}, width=1 << 20).strip()
             yield f"  {line}", "it must have been trained for this model"
