@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from ..checkpoint.destination import unwinding_on_signals
 from .common import checkpoint_argument, checkpoint_source, switch_options
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -41,6 +42,7 @@ def convert(
     from ..hosts.gpus import parse_gpu
     from ..hosts.releases import Release
 
+    click.get_current_context().with_resource(unwinding_on_signals())  # It has temporary folders too.
     if not out:  # an unset shell variable, which as a path would mean the current folder
         raise click.UsageError("OUT is empty: name a new folder.")
     if to == "gguf":
