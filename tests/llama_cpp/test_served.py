@@ -3,6 +3,7 @@
 import json
 import re
 
+import httpx
 import pytest
 import torch
 import transformers
@@ -88,6 +89,7 @@ def test_flags_reach_the_server_and_a_repeated_prompt_does_not_stop_it(tmp_path)
     with serving("example", *flags) as server:
         replies = [post(server, "/v1/completions", prompt="The capital of", max_tokens=1) for _ in range(3)]
         assert {reply["model"] for reply in replies} == {str(EXAMPLE_MODEL)}
+        assert "llamacpp:prompt_tokens_total" in httpx.get(f"{server.url}/metrics", trust_env=False).text
         log = server.output.seek(0) or server.output.read().decode()
     assert "--parallel 2 --ctx-size 1024" in log and "--cache-type-k q8_0" in log
     assert "ignores them: cuda_graph_config" in log

@@ -14,7 +14,7 @@ from ...checkpoint.destination import projector_name, staged_files
 from ...checkpoint.files import no_collection
 from ...checkpoint.names import patterns_of
 from ...checks import weights
-from ...findings import Finding, first_few, note, size, stop_on_errors, warning
+from ...findings import Finding, first_few, note, printable, size, stop_on_errors, warning
 from ...formats import Format
 from ...hosts.options.values import Backend
 from ...planning.planner import plan_on
@@ -25,7 +25,7 @@ from .kernels import GgufType
 from .writer import projector, text_model
 from .writer.tensor import Tensor
 from .writer.vocabulary import add_vocabulary
-from .writer.writing import Writer, padded, write_gguf
+from .writer.writing import Writer, is_written, padded, write_gguf
 
 _HEADER_BYTES = 16 << 20
 
@@ -53,8 +53,10 @@ def _what_was_rounded(tensors: list[Tensor]) -> Iterator[Finding]:
             yield note("gguf-rounded", message)
 
 
-def convert_to_gguf(checkpoint: Checkpoint, out: Path, *, text_only: bool) -> list[Finding]:
-    """Write `out`, and the vision tower beside it. Raises `Qwen35Error`, and then leaves nothing behind."""
+def _contents(
+    checkpoint: Checkpoint, out: Path, text_only: bool
+) -> tuple[dict[str, tuple[Writer, list[Tensor]]], list[Finding]]:
+    """Returns the settings and tensors of each file, by its name. No weight is converted yet."""
     plan = plan_on(LlamaCppEngine(), checkpoint, Target(Backend.LLAMA_CPP))
     findings = [*weights.stored(plan), *weights.awq(plan), *llama_cpp.geometry(plan)]
     stop_on_errors(findings, force=plan.target.switches.force)
@@ -65,7 +67,7 @@ def convert_to_gguf(checkpoint: Checkpoint, out: Path, *, text_only: bool) -> li
 
     arrays, text = Arrays(), Writer(None, text_model.architecture(checkpoint.config))
     require_valid_scales(checkpoint.all_linears(), arrays)
-    text.add_name(out.stem)
+    text.add_name(printable(out.stem))
     text.add_quantization_version(GGML_QUANT_VERSION)
     text_model.add_text_settings(text, checkpoint)
     with no_collection():
@@ -75,7 +77,18 @@ def convert_to_gguf(checkpoint: Checkpoint, out: Path, *, text_only: bool) -> li
         tower = Writer(None, projector.ARCHITECTURE)
         projector.add_projector_settings(tower, checkpoint.vision)
         files[projector_name(out)] = (tower, list(projector.projector_tensors(checkpoint.vision, arrays)))
+    return files, findings
 
+
+def is_converted(checkpoint: Checkpoint, out: Path, *, text_only: bool) -> bool:
+    """Compares existing files with the conversion, which takes about as long as converting."""
+    files, _ = _contents(checkpoint, out, text_only)
+    return all(is_written(writer, tensors, out.with_name(name)) for name, (writer, tensors) in files.items())
+
+
+def convert_to_gguf(checkpoint: Checkpoint, out: Path, *, text_only: bool) -> list[Finding]:
+    """Write `out`, and the vision tower beside it. Raises `Qwen35Error`, and then leaves nothing behind."""
+    files, findings = _contents(checkpoint, out, text_only)
     every = [tensor for _, tensors in files.values() for tensor in tensors]
     total = sum(padded(tensor.nbytes) for tensor in every)
     with (

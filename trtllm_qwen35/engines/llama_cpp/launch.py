@@ -4,11 +4,13 @@ import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
+from ...checkpoint.chat_template import given_template
 from ...checkpoint.destination import projector_name
 from ...checkpoint.files import find_folder
-from ...findings import Severity, log, logger, printable, refusal, stop_on_errors
+from ...findings import Finding, Severity, log, logger, printable, refusal, stop_on_errors, warning
 from ...planning.plan import Plan
 from ...planning.target import Switches
 from ..base import Launch, refuse_media_policy
@@ -25,8 +27,10 @@ def server_flags(plan: Plan) -> Iterator[str]:
     options, slots = plan.target.options, plan_slots(plan)
     yield from ("--parallel", str(slots.count), "--ctx-size", str(slots.count * slots.context))
     yield from ("--batch-size", str(options.max_num_tokens))
-    if (gpus := options.tp_size * options.pp_size) > 1:
-        yield from ("--tensor-split", ",".join(["1"] * gpus))
+    # By default it takes every GPU. --tensor-split would stop it from moving what doesn't fit to the CPU.
+    gpus = options.tp_size * options.pp_size
+    if gpus > 1 and "LLAMA_ARG_DEVICE" not in os.environ and len(names := llama_server.gpu_names()) > gpus:
+        yield from ("--device", ",".join(names[:gpus]))
     if options.kv_dtype == "fp8":
         yield from ("--cache-type-k", "q8_0", "--cache-type-v", "q8_0")
     if not plan.reuses_prefixes:
@@ -38,8 +42,26 @@ def _file_flags(request: ServingRequest, plan: Plan) -> Iterator[str]:
     yield from ("--model", str(model))
     if plan.loads_vision:
         yield from ("--mmproj", str(model.with_name(projector_name(model))))
-    if template := request.chat_template:
-        yield from ("--chat-template-file" if os.path.isfile(template) else "--chat-template", template)
+    if given := request.chat_template:
+        template = given_template(given)
+        # llama-server would put a file's byte-order mark into every prompt.
+        is_plain_file = os.path.isfile(given) and Path(given).read_bytes() == template.encode()
+        yield from ("--chat-template-file", given) if is_plain_file else ("--chat-template", template)
+
+
+def _exposures(plan: Plan, known_flags: set[str]) -> Iterator[Finding]:
+    """Yields what this build has no switch for. An API key limits both to the clients that have it."""
+    if os.environ.get("LLAMA_API_KEY"):
+        return
+    key = "set LLAMA_API_KEY to a secret, and give it to your clients"
+    if llama_server.CORS_ORIGINS not in known_flags:
+        message = "this llama-server answers every web origin, so any page in your browser can use it"
+        yield warning(
+            "server-exposed", message, f"{key}; or install a build with {llama_server.CORS_ORIGINS}"
+        )
+    if plan.loads_vision:
+        message = "llama-server fetches any image URL that a request names, and has no switch against that"
+        yield warning("server-exposed", message, f"{key}; or use --backend transformers")
 
 
 def serve(launch: Launch) -> NoReturn:
@@ -55,6 +77,9 @@ def serve(launch: Launch) -> NoReturn:
 
     program = llama_server.find_program() or llama_server.PROGRAM
     command = [program, *_file_flags(request, deployment.plan), *server_flags(deployment.plan)]
+    known_flags = llama_server.known_flags()
+    log(_exposures(deployment.plan, known_flags))
+    command += llama_server.default_flags(known_flags)
     # It splits an alias at commas.
     command += ["--alias", source.replace(",", "_"), "--host", launch.host, "--port", str(launch.port)]
     logger.info("engine: llama.cpp. Running %s", printable(shlex.join(command)))

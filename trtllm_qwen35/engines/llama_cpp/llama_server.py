@@ -1,6 +1,6 @@
 """The `llama-server` on the PATH."""
 
-import contextlib
+import os
 import re
 import shutil
 import subprocess
@@ -23,17 +23,49 @@ They step back by one token to get logits, and a recurrent state can't step back
 # Its own parsers follow the chat template, and it always splits long prompts.
 _TAKEN = {
     *((key,) for key in (
-        "backend", "chat_template", "config", "enable_chunked_prefill", "max_batch_size", "max_num_tokens",
-        "max_seq_len", "model_kwargs", "pipeline_parallel_size", "reasoning_parser", "revision",
-        "tensor_parallel_size", "tool_parser",
+        "backend", "enable_chunked_prefill", "max_batch_size", "max_num_tokens", "max_seq_len",
+        "model_kwargs", "pipeline_parallel_size", "reasoning_parser", "revision", "tensor_parallel_size",
+        "tool_parser",
     )),
     (KV, "dtype"),
     (KV, "enable_block_reuse"),
 }  # fmt: skip
+_TAKEN_AS_FLAGS = {("chat_template",), ("config",)}
+CORS_ORIGINS = "--cors-origins"
+# We pass each of these flags to a build that has it, unless the user has set one of its variables.
+_DEFAULTS = {
+    (CORS_ORIGINS, "localhost"): ("LLAMA_ARG_CORS_ORIGINS",),
+    ("--offline",): ("LLAMA_OFFLINE", "LLAMA_ARG_OFFLINE"),
+    ("--metrics",): ("LLAMA_ARG_ENDPOINT_METRICS",),
+}
 
 
 def find_program() -> str | None:
     return shutil.which(PROGRAM)
+
+
+def _answer_to(flag: str) -> str:
+    """Returns what the program prints for a flag such as --help, and nothing if it fails."""
+    try:
+        done = subprocess.run([PROGRAM, flag], capture_output=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return (done.stdout + done.stderr).decode(errors="replace")
+
+
+def known_flags() -> set[str]:
+    return set(re.findall(r"--[\w-]+", _answer_to("--help")))
+
+
+def default_flags(known: set[str]) -> Iterator[str]:
+    for words, variables in _DEFAULTS.items():
+        if words[0] in known and not any(variable in os.environ for variable in variables):
+            yield from words
+
+
+def gpu_names() -> list[str]:
+    """The program also lists accelerators such as BLAS, which have no memory of their own."""
+    return re.findall(r"^ +(\w+): .* \([1-9]\d* MiB, \d+ MiB free\)", _answer_to("--list-devices"), re.M)
 
 
 def build_number() -> int:
@@ -41,10 +73,7 @@ def build_number() -> int:
     if (program := find_program()) is None:
         return 0
     words = " ".join(file.name for file in Path(program).parents[1].glob("conda-meta/llama.cpp-*"))
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run([program, "--version"], capture_output=True, timeout=60, check=True)
-        words += (done.stdout + done.stderr).decode(errors="replace")
-    found = re.search(r"(?:llama\.cpp-|version: |build )(\d{4,})\b", words)
+    found = re.search(r"(?:llama\.cpp-|version: |build )(\d{4,})\b", words + _answer_to("--version"))
     return int(found[1]) if found else 0
 
 
@@ -66,7 +95,7 @@ def ignored_options(file: OptionsFile, flags: dict[Key, object]) -> Iterator[Fin
     cache = file.get(KV)
     keys: list[Key] = [(str(key),) for key in file.values if key != KV]
     keys += [(KV, str(key)) for key in cache] if isinstance(cache, dict) else []
-    keys += [key for key, value in flags.items() if value is not None]
+    keys += [key for key, value in flags.items() if value is not None and key not in _TAKEN_AS_FLAGS]
     if ignored := [".".join(key) for key in dict.fromkeys(keys) if key not in _TAKEN]:
         message = f"llama.cpp has nothing for these, and ignores them: {first_few(ignored, 12)}"
         yield warning("flags-ignored", message, "leave them out; set llama.cpp's own as LLAMA_ARG_ variables")

@@ -3,6 +3,7 @@
 import math
 import os
 import struct
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -54,12 +55,33 @@ def _write_header(writer: GGUFWriter, tensors: Sequence[Tensor], file: Path) -> 
         writer.close()
 
 
+def _offsets(header_bytes: int, tensors: Sequence[Tensor]) -> list[int]:
+    """Returns where each tensor starts, and then where the file ends."""
+    return list(accumulate((padded(tensor.nbytes) for tensor in tensors), initial=padded(header_bytes)))
+
+
+def is_written(writer: GGUFWriter, tensors: Sequence[Tensor], file: Path) -> bool:
+    """Returns whether `file` holds exactly the header and the tensors that `write_gguf` would write."""
+    with tempfile.NamedTemporaryFile(prefix="trtllm-qwen35-") as scratch:
+        _write_header(writer, tensors, Path(scratch.name))
+        header = scratch.read()
+    *offsets, end = _offsets(len(header), tensors)
+    with file.open("rb") as stream:
+        if file.stat().st_size != end or stream.read(len(header)) != header:
+            return False
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            stream.seek(offset)
+            if any(stream.read(run.nbytes) != run.tobytes() for run in tensor.runs()):
+                return False
+    return True
+
+
 def write_gguf(
     writer: GGUFWriter, tensors: Sequence[Tensor], file: Path, progress: Callable[[int], object]
 ) -> None:
     """`writer` has the settings. Until the file is whole it lacks its magic, so nothing loads it."""
     _write_header(writer, tensors, file)
-    *offsets, end = accumulate((padded(t.nbytes) for t in tensors), initial=padded(file.stat().st_size))
+    *offsets, end = _offsets(file.stat().st_size, tensors)
 
     def write(tensor: Tensor, offset: int) -> None:
         for run in tensor.runs():
