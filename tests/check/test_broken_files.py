@@ -216,3 +216,9 @@ def test_convert_runs_again_after_it_was_killed_while_moving_files(tmp_path):
     assert run("convert", "example", out).exit_code == 1
     (out / "mine.txt").unlink()
     assert contents(convert(EXAMPLE_MODEL, out)) == contents(convert(EXAMPLE_MODEL, tmp_path / "whole"))
+
+
+def test_json_of_millions_of_tiny_values_is_refused_before_it_fills_the_memory(tmp_path):
+    (tmp_path / "config.json").write_text('{"a":[' + "[]," * 5_000_000 + "[]]}")
+    (found,) = check(tmp_path).findings
+    assert found.code == "file-unreadable" and "keys and values" in found.message

@@ -131,3 +131,11 @@ def test_without_a_host_check_takes_the_engine_of_serve_unless_a_deployment_is_n
 ):
     report = run_check(made("dense-vlm-bf16"), scratch=tmp_path, **{"gpu": None, "trtllm": None} | settings)
     assert dict(report.summary)["target"].startswith(engine)
+
+
+def test_check_alone_is_short_without_a_host():
+    assert len(str(trtllm_qwen35.check()).splitlines()) <= 12
+
+
+def test_check_alone_lists_the_patches_beside_a_host(fake_host):
+    assert {"adapters", "wrapped"} <= set(dict(trtllm_qwen35.check().summary))

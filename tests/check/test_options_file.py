@@ -26,6 +26,8 @@ def check_text(tmp_path):
         ("kv_cache_config: {free_gpu_memory_fraction: 90}", "option-invalid", 1, "from 0 to 1"),
         ("kv_cache_config: {dtype: FP8}", "option-invalid", 1, "fix: kv_cache_config: {dtype: fp8}"),
         ("kv_cache_config:\n\tdtype: fp8", "options-unreadable", 2, "not tabs"),
+        ("---\nmax_seq_len: 8\n---\nmax_batch_size: 2", "options-unreadable", 3, "remove the `---`"),
+        ("max_seq_len: 8\n---\n", "options-unreadable", 2, "second YAML document"),
         (
             "max_seq_len: 8\nspeculative_config: {decoding_type: Medusa}",
             "speculation-unsupported",
@@ -136,3 +138,8 @@ def test_a_native_hosts_own_autodeploy_model_may_span_gpus(tmp_path):
 def test_autodeploy_refuses_several_gpus_whatever_the_release():
     report = run_check(made("dense-vlm-bf16"), backend="_autodeploy", tp_size=2, trtllm=None)
     assert codes(report) == {"parallel-unsupported"}
+
+
+@pytest.mark.parametrize("value", ["!!bool maybe", "!!timestamp noon", '!!int ""'])
+def test_a_value_that_does_not_fit_its_tag(check_text, value):
+    assert finding(check_text(f"max_seq_len: {value}"), "options-unreadable").fix == "remove the tag"

@@ -1,4 +1,6 @@
+import os
 import shlex
+import subprocess
 
 import pytest
 import yaml
@@ -125,3 +127,12 @@ def test_a_gpu_that_the_host_does_not_support_gets_a_recipe_for_llama_cpp(tmp_pa
     assert run_check(
         made("dense-vlm-bf16"), recipe, tmp_path, gpu="v100", backend="llama.cpp", strict=True
     ).ok
+
+
+@pytest.mark.parametrize("name", ["two\nlines", "it's\r\\n \u6a21", os.fsdecode(b"caf\xe9")], ids=range(3))
+def test_the_command_can_be_pasted_whatever_the_folders_name(tmp_path, name):
+    folder = edited(made("dense-vlm-bf16"), tmp_path / "model").rename(tmp_path / name)
+    recipe = recipe_text(ServingRequest(folder, "pytorch", "rtx5090", "1.2.1"))
+    (command,) = (line[1:] for line in recipe.split("\n") if "--backend" in line)
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"]).split(b"\0")
+    assert os.fsencode(folder) in words

@@ -93,7 +93,7 @@ def assert_nothing_runs(folder):
 def test_passes_without_a_host_and_says_what_it_left_out(cli):
     result = cli("selftest")
     assert result.exit_code == 0, result.stdout
-    facts = (torch.__version__, transformers.__version__, "active in a child", "model types: not needed")
+    facts = (torch.__version__, transformers.__version__, "active in a child")
     how = "smoke passed"
     for fact in (*facts, "TensorRT-LLM is not installed", f"{COUNT} of {COUNT} answers right", how):
         assert fact in result.stdout

@@ -1,6 +1,7 @@
 """Finding a checkpoint's folder and reading its JSON files."""
 
 import contextlib
+import errno
 import gc
 import json
 import os
@@ -10,12 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..findings import Finding, Qwen35Error, error, refusal, size
+from ..findings import Finding, Qwen35Error, error, log, refusal, size, warning
 
 Json = dict[str, Any]
 
 MAX_JSON_BYTES = 100 << 20
 _MAX_INDEX_BYTES = 512 << 20
+_BYTES_PER_ITEM = 12
+"""Tiny items take far more memory than text, so a file's byte limit also limits its keys and values."""
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.safetensors", "*.md", "LICENSE*", "NOTICE*"]
 EXAMPLE_MODEL = Path(__file__).parent.parent / "example_model"
@@ -33,9 +36,52 @@ def not_safetensors(gguf: object) -> Qwen35Error:
     return refusal("model-unsupported", "this is a GGUF model, which TensorRT-LLM does not read", fix, gguf)
 
 
+def _causes(failure: BaseException | None) -> Iterator[BaseException]:
+    while failure is not None:
+        yield failure
+        failure = failure.__cause__ or failure.__context__
+
+
+def _hub_refusal(name: object, status: int, code: str) -> tuple[str, str]:
+    """Returns the fact and the fix for an HTTP error. `code` is its X-Error-Code header."""
+    token = "run `hf auth login` or set HF_TOKEN"
+    if code == "GatedRepo":
+        fix = f"accept its terms at https://huggingface.co/{name}, and then {token}"
+        return "the Hub's model is gated, and you have no access to it", fix
+    if status == 429:
+        fix = "wait a few minutes and try again; the limit is higher once you have run `hf auth login`"
+        return "the Hub is limiting the rate of your requests (HTTP 429)", fix
+    if code == "RevisionNotFound":
+        return "the Hub's model has no such revision", "name one of its branches, tags or commits"
+    if status >= 500:
+        return f"the Hub is failing (HTTP {status})", "try again later"
+    if status == 403:
+        return "the Hub denies access (HTTP 403)", "set HF_TOKEN to a token that may read this model"
+    return f"the Hub did not provide it (HTTP {status})", f"check the name; for a private model, {token}"
+
+
+def _hub_failure(name: object, failure: Exception) -> tuple[str, str]:
+    """Returns the fact and the fix. The Hub's client wraps most failures in an error about its cache."""
+    from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
+
+    for cause in _causes(failure):
+        if isinstance(cause, OfflineModeIsEnabled):
+            fix = "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, or pass the folder of a downloaded copy"
+            return "offline mode is on while the Hub's cache lacks the model", fix
+        if isinstance(cause, HFValidationError):
+            return "this is no valid Hub id", "check the name"
+        if (response := getattr(cause, "response", None)) is not None:
+            return _hub_refusal(name, response.status_code, response.headers.get("X-Error-Code", ""))
+        if isinstance(cause, OSError) and (cause.filename or cause.errno in (errno.ENOSPC, errno.EDQUOT)):
+            fix = "set HF_HOME to a folder that you can write to, on a disk with enough free space"
+            return f"the download can't be stored: {first_line(cause)}", fix
+    fix = "check the connection, HTTPS_PROXY and HF_ENDPOINT, or pass the folder of a downloaded copy"
+    return f"the Hub can't be reached: {first_line(cause)}", fix
+
+
 def not_on_the_hub(name: object, cause: Exception) -> Qwen35Error:
-    message = f"there is no such folder, and the Hub did not provide it: {first_line(cause)}"
-    return refusal("checkpoint-not-found", message, "check the name; for a private model, set HF_TOKEN", name)
+    fact, fix = _hub_failure(name, cause)
+    return refusal("checkpoint-not-found", f"there is no such folder, and {fact}", fix, name)
 
 
 def find_folder(source: str | os.PathLike[str], revision: str | None = None) -> Path:
@@ -57,10 +103,14 @@ def find_folder(source: str | os.PathLike[str], revision: str | None = None) -> 
     fix = "pass a checkpoint folder, or a Hub id such as Qwen/Qwen3.5-9B"
     if not is_hub_id(source):
         raise refusal("checkpoint-not-found", "there is no such folder", fix, path)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import model_info, snapshot_download
 
     try:
-        return Path(snapshot_download(str(source), revision=revision, allow_patterns=_HUB_FILES))
+        folder = Path(snapshot_download(str(source), revision=revision, allow_patterns=_HUB_FILES))
+        if not any(folder.glob("*.safetensors")):
+            # When the Hub fails, its client returns whatever is cached. Asking again raises the cause.
+            model_info(str(source), revision=revision)
+        return folder
     except Exception as cause:  # the Hub client's errors differ by release and share no base
         raise not_on_the_hub(source, cause) from cause
 
@@ -126,14 +176,21 @@ def read_json(path: Path) -> Json:
     try:
         if not path.is_file():
             raise refusal("file-unreadable", f"{path.name} is missing or is no ordinary JSON file", fix, path)
-        if (count := path.stat().st_size) > (_MAX_INDEX_BYTES if "index" in path.name else MAX_JSON_BYTES):
+        limit = _MAX_INDEX_BYTES if "index" in path.name else MAX_JSON_BYTES
+        if (count := path.stat().st_size) > limit:
             raise refusal(
                 "file-unreadable", f"{path.name} has {size(count)}, which no real one has", fix, path
             )
         text = path.read_text(encoding="utf-8-sig")
         if text.startswith("version https://git-lfs"):
             raise lfs_pointer(path)
+        if count > (most := limit // _BYTES_PER_ITEM) and sum(map(text.count, "[{,:")) > most:
+            message = f"{path.name} has more than {most:,} keys and values, which no real one has"
+            raise refusal("file-unreadable", message, fix, path)
         value = json.loads(text)
+    except MemoryError:
+        message = f"{path.name} does not fit in memory"
+        raise refusal("file-unreadable", message, f"free some memory, or {fix}", path) from None
     except OSError as cause:
         raise refusal("file-unreadable", first_line(cause), "check the file's permissions", path) from cause
     except UnicodeDecodeError as cause:
@@ -154,6 +211,10 @@ def download_config(model: Any, revision: str | None) -> None:
     """Fetches a Hub model's config.json, which says whether the model is ours."""
     if is_hub_id(model) and local_folder(model, revision) is None:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-        with contextlib.suppress(Exception):  # The host is about to ask too, and will report it.
+        try:
             hf_hub_download(model, "config.json", revision=revision)
+        except Exception as cause:  # It may be another model, so the host decides whether to go on.
+            if isinstance(cause, LocalEntryNotFoundError) or not isinstance(cause, EntryNotFoundError):
+                log([warning("checkpoint-not-found", *_hub_failure(model, cause), model)])

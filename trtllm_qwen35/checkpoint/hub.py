@@ -90,5 +90,8 @@ def open_headers(name: str, revision: str | None, overrides: Json | None) -> Ite
             cached = local_folder(name, revision)  # as when offline
             if cached is None:
                 raise not_on_the_hub(name, cause) from cause
-            checkpoint = read_checkpoint(cached, overrides)
+            try:
+                checkpoint = read_checkpoint(cached, overrides)
+            except Qwen35Error as partial:
+                raise Qwen35Error(*not_on_the_hub(name, cause).findings, *partial.findings) from cause
         yield checkpoint

@@ -19,7 +19,8 @@ from .common import checkpoint_source, json_option, print_json, switch_options, 
 def check(ckpt: str | None, as_json: bool, **settings: Any) -> None:
     """Say whether CKPT will work, and if not, the fix.
 
-    Without CKPT, describe this installation and everything that is patched.
+    Without CKPT, describe this installation. Where TensorRT-LLM is installed, also list what is patched in
+    it.
     """
     from ..commands.check.check import check
 

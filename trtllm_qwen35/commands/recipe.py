@@ -109,6 +109,14 @@ def _figures(plan: Plan) -> Iterator[str]:
         )
 
 
+def _quoted(word: str) -> str:
+    """A word that can't be printed on one line is spelled in bytes, as Bash and Zsh read `$'...'`."""
+    if "\n" not in word and printable(word) == word:
+        return shlex.quote(word)
+    escaped = os.fsencode(word).decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + escaped.replace("'", r"\'") + "'"
+
+
 def _command(deployment: Deployment) -> str:
     request, plan = deployment.request, deployment.plan
     command = [
@@ -118,7 +126,7 @@ def _command(deployment: Deployment) -> str:
         plan.target.backend.value,
     ]
     command += ["--extra_llm_api_options", FILE_NAME, *request.parsers.flags()]
-    return " ".join([*plan.target.switches.assignments(), shlex.join(command)])
+    return " ".join([*plan.target.switches.assignments(), *map(_quoted, command)])
 
 
 def recipe_for(request: ServingRequest, checkpoint: Checkpoint, tuner: Tuner) -> str:

@@ -1,4 +1,4 @@
-"""`check` without a checkpoint: the installation, and everything that we patch."""
+"""`check` without a checkpoint: the installation, and what we patch in an installed host."""
 
 import json
 import platform
@@ -74,16 +74,19 @@ def check_environment(*, strict: bool) -> CheckReport:
         rows = [[row.name, row.state.value, row.detail] for row in describe()]
         message = "TensorRT-LLM is not installed, so only llama.cpp and the embedded engine can serve"
         findings.append(note("not-checked", message))
-    summary = (
+    summary = [
         ("trtllm-qwen35", f"{__version__}, on Python {platform.python_version()}"),
         ("TensorRT-LLM", installation.describe_host(host)),
         ("Transformers", transformers or "not installed"),
         ("GPU", f"{gpu.name}, SM{gpu.sm}, {size(gpu.memory_bytes)}" if gpu else "none found"),
         ("llama.cpp", llama_server.find_program() or "not installed"),
         ("start-up hook", installation.describe_hook(hook)),
-        ("adapters", "\n".join(f"{name}: {state}" for name, state, _ in rows) or "unknown"),
-        ("wrapped", "\n".join(f"{patch.name} ({patch.scope.value}): {patch.reason}" for patch in patches)),
-    )
+    ]
+    if release:
+        summary += [
+            ("adapters", "\n".join(f"{name}: {state}" for name, state, _ in rows) or "unknown"),
+            ("wrapped", "\n".join(f"{p.name} ({p.scope.value}): {p.reason}" for p in patches)),
+        ]
     figures = {
         "trtllm": release and release.name,
         "transformers": transformers,
@@ -91,7 +94,7 @@ def check_environment(*, strict: bool) -> CheckReport:
         "adapters": [dict(zip(("name", "state", "detail"), row, strict=True)) for row in rows],
         "wrapped": [patch.symbol.replace(":", ".") for patch in patches],
     }
-    return CheckReport(tuple(findings), summary, figures, strict)
+    return CheckReport(tuple(findings), tuple(summary), figures, strict)
 
 
 if __name__ == "__main__":

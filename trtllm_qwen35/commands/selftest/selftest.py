@@ -57,8 +57,12 @@ class SelftestReport:
     def _lines(self) -> Iterator[str]:
         for name, value in self.facts:
             yield name.ljust(len(_INDENT)) + value.replace("\n", "\n" + _INDENT)
+        endings: list[list[str]] = []
         for finding in self.findings:
             headline, *log = finding.message.split("\n")
+            if log[-1:] in endings:  # A broken installation fails every run in the same way.
+                log = log[-1:]
+            endings.append(log[-1:])
             first, *rest = str(replace(finding, message=headline)).split("\n")
             yield from (first, *(f"  | {line}" for line in log), *rest)
         yield f"selftest {'passed' if self.ok else 'FAILED'}"

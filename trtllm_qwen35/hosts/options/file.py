@@ -69,6 +69,11 @@ def parse_options(text: str, name: str) -> OptionsFile:
             raise _unreadable(
                 "the file has thousands of values, as no options file does", "check the path", name
             )
+        starts = [e for e in yaml.parse(text, yaml.SafeLoader) if isinstance(e, yaml.DocumentStartEvent)]
+        if len(starts) > 1:
+            message = "`---` starts a second YAML document here, and TensorRT-LLM takes only one"
+            place = f"{name}:{starts[1].start_mark.line + 1}"
+            raise _unreadable(message, "remove the `---`, and write each option once", place)
         root = yaml.compose(text, yaml.SafeLoader)
         for key, line in _keys(root, name) if root else ():
             if key in lines and key[-1] != "<<":
@@ -82,6 +87,8 @@ def parse_options(text: str, name: str) -> OptionsFile:
         fix = "indent with spaces, not tabs" if re.search(r"'\\t'", problem) else "correct it"
         place = f"{name}:{mark.line + 1}" if mark else name
         raise _unreadable(f"this is not valid YAML: {problem}", fix, place) from None
+    except (AttributeError, LookupError):  # PyYAML raises these for values such as `!!bool maybe`.
+        raise _unreadable("a value does not fit its `!!` tag", "remove the tag", name) from None
     if not isinstance(values, dict | None):
         raise _unreadable("the file is not a map of options", "write one `key: value` a line", name)
     if values is None:
