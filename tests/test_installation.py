@@ -90,10 +90,11 @@ def test_installs_runs_and_leaves_nothing_behind(kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_the_readmes_first_commands_serve_the_example_and_smoke_passes(kind, tmp_path, monkeypatch):
+def test_the_readmes_commands_without_a_gpu_serve_the_example_and_smoke_passes(kind, tmp_path, monkeypatch):
     if kind == "git" and not (REPOSITORY / ".git").exists():
         pytest.skip("this is no git checkout")
-    block = (REPOSITORY / "README.md").read_text().split("```")[1].splitlines()[1:]
+    blocks = (REPOSITORY / "README.md").read_text().split("```")
+    block = next(block for block in blocks if "[embedded]" in block).splitlines()[1:]
     install, serve, smoke = (shlex.split(line, comments=True) for line in block)
     python, pip, packages = clean_environment(tmp_path)
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))

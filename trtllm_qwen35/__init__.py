@@ -4,7 +4,7 @@ The start-up hook imports this package in every Python process, so it imports no
 each public name is loaded when it is first used.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # importing `typing` alone would cost more than the hook's whole budget
 if TYPE_CHECKING:
