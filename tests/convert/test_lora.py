@@ -1,5 +1,6 @@
 """Merging a LoRA adapter, against PEFT."""
 
+import dataclasses
 import json
 import shlex
 
@@ -9,9 +10,11 @@ import transformers
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
+from tests.convert.adapters import in_float32, merge
 from tests.convert.helpers import convert, logits_of, read
 from tests.fixtures import edited, expected, made, read_tensors
 from trtllm_qwen35 import check, open_checkpoint
+from trtllm_qwen35.checkpoint.adapter.settings import KNOWN_KEYS
 from trtllm_qwen35.cli import main
 
 if transformers.__version__.startswith("4."):
@@ -21,16 +24,6 @@ import peft
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 ATTENTION = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "q_proj", "v_proj"]
-
-
-def in_float32(name, folder, **changes):
-    def widen(tensors):
-        tensors.update({key: tensor.float() for key, tensor in tensors.items()})
-        if changes.get("tie_word_embeddings"):
-            del tensors["lm_head.weight"]
-            tensors["model.language_model.embed_tokens.weight"] /= 10
-
-    return edited(made(name), folder, lambda c: (c.update(changes), c["text_config"].update(changes)), widen)
 
 
 def trained(base, out, text_only=False, dtype=torch.float32, prepare=None, **settings):
@@ -46,11 +39,6 @@ def trained(base, out, text_only=False, dtype=torch.float32, prepare=None, **set
             parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(out)
     return model.eval()
-
-
-def merge(adapter, out, base, *flags):
-    words = ["convert", adapter, out, "--base", base, *flags]
-    return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
 
 
 @torch.no_grad()
@@ -85,6 +73,25 @@ PATTERNS = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"layers\.1\..*out_
 def test_logits_are_those_of_pefts_own_merge(tmp_path, name, text_only, settings):
     base = in_float32(name, tmp_path / "base")
     model = trained(base, tmp_path / "adapter", text_only, **settings)
+    assert_computes(model.merge_and_unload(), tmp_path / "adapter", base, tmp_path / "out")
+
+
+def test_every_key_of_peft_is_known():
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= KNOWN_KEYS
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"velora_config": {"num_groups": 4}},
+        {"monteclora_config": peft.MontecloraConfig()},
+        {"init_lora_weights": "mica"},
+    ],
+    ids=["VeLoRA", "MonteCLoRA", "MiCA"],
+)
+def test_variants_that_differ_only_in_training(tmp_path, settings):
+    base = in_float32("dense-vlm-bf16", tmp_path / "base")
+    model = trained(base, tmp_path / "adapter", target_modules=ATTENTION, **settings)
     assert_computes(model.merge_and_unload(), tmp_path / "adapter", base, tmp_path / "out")
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 
-from ..checkpoint.adapter import Update
+from ..checkpoint.adapter import Term, Update
 from ..findings import refusal
 from ..formats import PLAIN, Linear, TensorInfo
 from .codecs import decode, encoded, row_chunks
@@ -20,17 +21,23 @@ def _finite(stored: TensorInfo, values: torch.Tensor) -> torch.Tensor:
     return values.float()
 
 
-def _factors(linear: Linear, update: Update, reader: Reader) -> tuple[torch.Tensor, torch.Tensor]:
-    """`[rows, rank]` and `[rank, columns]`. Experts take turns in `b`, and follow each other in `a`."""
-    a = _finite(update.a, reader.read(update.a).unflatten(0, (update.experts, -1))[update.expert])
-    b = _finite(update.b, reader.read(update.b)[:, update.expert :: update.experts])
-    left, right = (a.T, b.T) if update.transposed else (b, a)
-    return left[update.first_row : update.first_row + linear.rows] * update.scaling, right.contiguous()
+def _placed(term: Term, rows: int, reader: Reader) -> tuple[torch.Tensor, torch.Tensor]:
+    a = _finite(term.a, reader.read(term.a))
+    b = _finite(term.b, reader.read(term.b)[:, term.first_column :: term.column_step][:, : len(a)])
+    left, right = (a.T, b.T) if term.transposed else (b, a)
+    above, below = term.row_shift, rows - term.row_shift - len(left)  # a negative padding cuts rows off
+    return F.pad(left, (0, 0, above, below)) * term.scaling, right
+
+
+def factors(update: Update, reader: Reader) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns `[rows, rank]` and `[rank, columns]`, whose product is added to the weight."""
+    lefts, rights = zip(*(_placed(term, update.shape[0], reader) for term in update.terms), strict=True)
+    return torch.cat(lefts, dim=1), torch.cat(rights)
 
 
 def merged_rows(linear: Linear, update: Update, reader: Reader, dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """Each run is valid until the next is asked for."""
-    tensors, (left, right) = encoded(linear, reader), _factors(linear, update, reader)
+    tensors, (left, right) = encoded(linear, reader), factors(update, reader)
     lengths = _finite(update.magnitude, reader.read(update.magnitude)) if update.magnitude else None
     runs = list(row_chunks(linear, _RUN_ELEMENTS))
     # Fresh memory for each run would cost more than the arithmetic.
