@@ -22,7 +22,7 @@ from .identify import read_qwen3_5_config
 from .inventory import Inventory, take_inventory, take_mtp_inventory
 from .metadata import Metadata
 from .names import Extra
-from .other_tools import foreign_layout
+from .other_tools import foreign_layout, mlx_label
 from .parts import MtpHead
 from .quantizers import stores_raw_zeros
 from .respelling import respelled, stacked_refusal
@@ -165,7 +165,11 @@ def describe(folder: Path, raw_config: Json, stored: list[TensorInfo]) -> Checkp
         tensors=tensors,
         vision=VisionTower(vision, folder, raw_config, config) if vision else None,
         mtp=MtpHead(mtp) if mtp else None,
-        findings=(*tensors.findings, *metadata.compare_with_tensors(declared, sample)),
+        findings=(
+            *tensors.findings,
+            *mlx_label(stored, folder),
+            *metadata.compare_with_tensors(declared, sample),
+        ),
         shards=tuple(dict.fromkeys(file for file, _ in groupby(map(attrgetter("file"), stored)))),
         stacked_experts=stack is not None,
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import struct
 from collections.abc import Mapping
 from itertools import accumulate, repeat
@@ -21,6 +22,7 @@ MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 LARGEST_SCALE = 65504
 """With a larger one, weights overflow float16. No trained model comes near it."""
 _LARGE_INDEX_BYTES = 4 << 20
+_SAVED_FORMAT = re.compile(rb'"__metadata__"\s*:\s*\{[^{}]*"format"\s*:\s*"(\w+)"')
 _AGAIN = "download or export the checkpoint again"
 
 
@@ -74,6 +76,14 @@ def _read_header(file: Path) -> tuple[Any, int, int]:
         raise refusal("file-unreadable", first_line(cause), "check the file's permissions", file) from cause
     except (ValueError, RecursionError) as cause:
         raise _damaged(file, f"has a header that is not JSON: {first_line(cause)}") from cause
+
+
+def saved_format(file: Path) -> str:
+    """Returns the framework that a shard's own metadata names, such as `pt`. Writers put that first."""
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        if found := _SAVED_FORMAT.search(stream.read(1 << 16)):
+            return found[1].decode()
+    return ""
 
 
 def _size_of(dtype: str, shape: tuple[int, ...], limit: int) -> int:
