@@ -1,6 +1,7 @@
 """Says what a folder holds when that is no Qwen3.5 checkpoint, and what to do with it."""
 
 import difflib
+import re
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from .config import ARCHITECTURES, MODEL_TYPES, declared_architecture, names_qwe
 from .files import Json, not_safetensors, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
+_OF_AN_ADAPTER = re.compile(r"(\d+_)?adapter|(vit|fused_expert_lora|value_head)\.")
 _STOCK = "TensorRT-LLM serves it without this package: run trtllm-serve on it"
 _RELATIVES = {
     "qwen3": "Qwen3",
@@ -41,11 +43,20 @@ def merge_command(adapter: Path, base: object) -> str:
     return shlex.join(["trtllm-qwen35", "convert", str(adapter), str(out), "--base", str(base)[:1000]])
 
 
-def _refuse_adapter(folder: Path) -> None:
+def is_adapter(folder: Path) -> bool:
     """Some trainers save the base model's config.json beside an adapter."""
-    has_weights = any(not file.name.startswith("adapter") for file in folder.glob("*.safetensors"))
-    if (folder / ADAPTER_CONFIG).is_file() and not (has_weights and (folder / "config.json").exists()):
-        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE"
+    has_weights = any(not _OF_AN_ADAPTER.match(file.name) for file in folder.glob("*.safetensors"))
+    return (folder / ADAPTER_CONFIG).is_file() and not (has_weights and (folder / "config.json").exists())
+
+
+def named_base(adapter: Path) -> str:
+    """Returns the model that the adapter says it was trained on, or nothing."""
+    return str(read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+
+
+def _refuse_adapter(folder: Path) -> None:
+    if is_adapter(folder):
+        base = named_base(folder) or "BASE"
         fix = f"merge it, and pass the result: {merge_command(folder, base)}"
         raise refusal("lora-adapter", "this is a LoRA adapter, not a whole model", fix, folder)
 

@@ -25,7 +25,7 @@ from .common import (
 _NEEDS = {
     **dict.fromkeys(("model", "timeout", "wait", "long_prompt", "parsers"), ("url",)),
     "tolerance": ("url", "against"),
-    "text": ("against",),
+    **dict.fromkeys(("text", "base"), ("against",)),
 }
 _FIGURES = ("reply", "agreements", "speed", "comparison")
 _INCONCLUSIVE = 3
@@ -51,7 +51,12 @@ def _check_usage(options: dict[str, Any]) -> None:
     "--max_tokens", type=click.IntRange(min=1), default=DEFAULT_MAX_TOKENS, help="The longest reply."
 )
 @click.option("--url", help=f"Test this OpenAI-compatible server. Its key goes in {API_KEY_VARIABLE}.")
-@click.option("--against", metavar="BASE", help="Test CKPT against the model that it was exported from.")
+@click.option(
+    "--against",
+    metavar="SOURCE",
+    help="Test CKPT against the model that it was exported from, or the LoRA adapter that it merges.",
+)
+@click.option("--base", metavar="BASE", help="The model under that adapter, if not the one that it names.")
 @click.option("--text", metavar="FILE", help="With --against, score this text in place of the built-in one.")
 @click.option("--model", help="The server's name for the model, if not the first that it lists.")
 @click.option(
@@ -86,7 +91,8 @@ def smoke(ckpt: str, as_json: bool, **options: Any) -> None:
     _check_usage(options)
     from ..commands.smoke.smoke import smoke as run
 
-    options["against"] = options["against"] and checkpoint_source(options["against"])
+    for name in ("against", "base"):
+        options[name] = options[name] and checkpoint_source(options[name])
     report = run(ckpt, **options)
     if as_json:
         figures = dataclasses.asdict(dataclasses.replace(report, findings=()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,4 +64,6 @@ def merge_adapter(
         findings = write_converted(checkpoint, out, request, adapter.updates)
     message = f"the adapter changed {len(linears)} weights, and replaced {len(adapter.replacements)} tensors"
     findings = [finding.moved(str(documents), str(base.folder)) for finding in findings]
-    return [*adapter.findings, note("converted", message), *findings]
+    words = ("trtllm-qwen35", "smoke", out, "--against", folder, "--base", base.folder)
+    proof = note("converted", f"to prove the merge, run: {shlex.join(map(str, words))}")
+    return [*adapter.findings, note("converted", message), *findings, proof]

@@ -28,17 +28,17 @@ _LOSSY_KL = 0.5
 Batch = list[tuple[int, ...]]
 _FIX = (
     "check that the base is the model that was exported; if it is, export again without AWQ and with "
-    "calibration text like yours, or leave that module unquantized"
+    "calibration text like yours, or leave that module unquantized; to test a merge, pass its adapter"
 )
 
 
-def _require_same_shape(export: Checkpoint, base: Checkpoint) -> None:
+def require_same_shape(export: Checkpoint, base: Checkpoint, what: str, fix: str) -> None:
     """Other settings may differ: the comparison shows what they do."""
     ours, theirs = dataclasses.asdict(export.config), dataclasses.asdict(base.config)
     keys = [key for key in ("vocab_size", "hidden_size", "layer_types") if ours[key] != theirs[key]]
     if keys:
-        message = f"the export and the base are different models: they differ in {first_few(keys)}"
-        raise refusal("base-mismatch", message, "pass the model that was exported", base.folder)
+        message = f"{what} and the base are different models: they differ in {first_few(keys)}"
+        raise refusal("base-mismatch", message, fix, base.folder)
 
 
 def _built_in_text(prompter: Prompter, question: str) -> list[Batch]:
@@ -118,7 +118,7 @@ def _require_finite(figures: Figures) -> None:
         )
 
 
-def _comparison(figures: Figures, honest: Figures, parts_at: str | None) -> Comparison:
+def comparison_of(figures: Figures, honest: Figures, parts_at: str | None) -> Comparison:
     errors = figures.mean_errors()
     worst = max(errors, key=errors.__getitem__)
     kl = [max(value, 0.0) for value in figures.kl]  # rounding can take a zero below that
@@ -140,26 +140,32 @@ def _comparison(figures: Figures, honest: Figures, parts_at: str | None) -> Comp
     )
 
 
+def score(
+    models: dict[Reference, Figures], base: Reference, prompter: Prompter, question: str, text: Path | None
+) -> list[Finding]:
+    """Fills in each model's figures. The first model is the one under test."""
+    findings: list[Finding] = []
+    batches = _users_text(prompter, text, findings) if text else _built_in_text(prompter, question)
+    for number, batch in enumerate(batches, 1):
+        logger.info("scoring text on the CPU: part %d of %d", number, len(batches))
+        measure(models, base, pack(batch))
+        _require_finite(next(iter(models.values())))
+    return findings
+
+
 def prove_export(
     export: Checkpoint, base: Checkpoint, question: str, text: Path | None, tolerance: float
 ) -> SmokeReport:
-    _require_same_shape(export, base)
-    findings: list[Finding] = []
-    batches = (
-        _users_text(Prompter(base), text, findings) if text else _built_in_text(Prompter(base), question)
-    )
+    require_same_shape(export, base, "the export", "pass the model that was exported")
     likeness, figures, honest = compare_weights(export, base), Figures(), Figures()
     models: dict[Reference, Figures] = {
         Exported(export): figures,
         PlainlyRounded(base, export, likeness): honest,
     }
-    for number, batch in enumerate(batches, 1):
-        logger.info("scoring text on the CPU: part %d of %d", number, len(batches))
-        measure(models, Reference(base), pack(batch))
-        _require_finite(figures)
+    findings = score(models, Reference(base), Prompter(base), question, text)
     objections = _objections(figures, honest, {} if _is_smoothed(export, base) else likeness, tolerance)
     module, objection = next(objections, (None, ""))
-    found = _comparison(figures, honest, module)
+    found = comparison_of(figures, honest, module)
     if objection:
         place = f" at {module}" if module else ""
         findings.append(
