@@ -247,6 +247,14 @@ def test_other_shapes_show_another_base(tmp_path, base, tensors):
     assert "does not fit the base" in output and "it names Qwen/Qwen3.5-27B" in output
 
 
+@pytest.mark.parametrize(("name", "warns"), [("Qwen3.6-27B", True), ("qwen3.5-27b-local", False)])
+def test_a_name_shows_a_base_of_another_generation(tmp_path, base, name, warns):
+    (tmp_path / name).symlink_to(base)
+    adapter = saved(tmp_path / "adapter", SOUND, PEFT | {"base_model_name_or_path": "Qwen/Qwen3.5-27B"})
+    result = merge(adapter, tmp_path / "out", tmp_path / name)
+    assert result.exit_code == 0 and ("warning[base-mismatch]" in result.output) == warns
+
+
 def test_a_base_without_the_tower_takes_the_text_part(tmp_path, base):
     text_only = edited(base, tmp_path / "base", tensors=drop("visual."))
     adapter = saved(tmp_path / "adapter", SOUND | TOWER)

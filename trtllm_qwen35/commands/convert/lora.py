@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from ...checkpoint.chat_template import TEMPLATE_FILE, find_template
 from ...checkpoint.destination import check_destination
 from ...checkpoint.files import find_folder
 from ...checkpoint.tokenizer_files import has_tokenizer
-from ...findings import Finding, first_few, note, refusal
+from ...findings import Finding, first_few, note, refusal, warning
 from ...formats import PLAIN, Linear
 from .convert import write_converted
 from .request import ConvertRequest
@@ -22,6 +23,7 @@ _TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt", "added_tokens.json",
     "special_tokens_map.json",
 )  # fmt: skip
+_GENERATION = re.compile(r"qwen3[._](\d+)-", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -49,6 +51,14 @@ def _require_unquantized(linears: dict[str, Linear]) -> None:
         raise refusal("adapter-invalid", message, "add --to bf16, or pass the BF16 model as --base")
 
 
+def _other_generation(trained_on: str, base: str) -> Iterator[Finding]:
+    """Qwen3.5 and its successors have equal shapes, so only their names tell them apart."""
+    named, given = (_GENERATION.search(Path(name).name) for name in (trained_on, base))
+    if named and given and named[1] != given[1]:
+        message = f"the adapter was trained on {trained_on:.200}, and the base is named {Path(base).name}"
+        yield warning("base-mismatch", message, "unless that is meant, pass the former as --base")
+
+
 def merge_adapter(
     source: str | os.PathLike[str], out: Path, base_source: str | os.PathLike[str], request: ConvertRequest
 ) -> list[Finding]:
@@ -66,4 +76,5 @@ def merge_adapter(
     findings = [finding.moved(str(documents), str(base.folder)) for finding in findings]
     words = ("trtllm-qwen35", "smoke", out, "--against", folder, "--base", base.folder)
     proof = note("converted", f"to prove the merge, run: {shlex.join(map(str, words))}")
-    return [*adapter.findings, note("converted", message), *findings, proof]
+    doubts = _other_generation(adapter.settings.base_model_name_or_path or "", os.fspath(base_source))
+    return [*adapter.findings, *doubts, note("converted", message), *findings, proof]
