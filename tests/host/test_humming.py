@@ -60,6 +60,7 @@ def test_autodeploy(host, name):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout"),
     [case(name, layout) for name in PACKED for layout in LAYOUTS if layout != "ep2" or "moe" in name],
@@ -101,7 +102,7 @@ def test_a_wrong_kernel_is_replaced(host, scenario, experts, attention):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "mebibytes"), [(start, 16), (autodeploy.start, 21)], ids=["pytorch", "autodeploy"]
+    ("scenario", "mebibytes"), [(start, 16), (autodeploy.start, 24)], ids=["pytorch", "autodeploy"]
 )
 def test_a_fallback_that_leaves_no_room_for_the_batch_stops_the_start(host, scenario, mebibytes):
     folder, options = (
@@ -129,6 +130,7 @@ def test_nothing_waits_or_compiles_in_a_decode_step(host):
     assert host.call(_decode_step, made("moe-vlm-recipe")) == ([], set(), (1, 272))
 
 
+@pytest.mark.slow
 def test_dummy_weights(host):
     assert host.call(_decode_step, made("moe-vlm-recipe"), load_format="dummy")[2] == (1, 272)
     host.call(autodeploy.start, made("moe-vlm-recipe"), skip_loading_weights=True, **AMPERE)

@@ -138,6 +138,7 @@ def test_every_key_of_the_host_is_known(host):
     assert autodeploy <= keys_of("", Backend.AUTODEPLOY, native=False)
 
 
+@pytest.mark.slow
 def test_check_without_a_checkpoint_reports_the_adapters_in_force(tree, tmp_path):
     # The rig goes in only where the host will be imported: in check's child.
     start = (

@@ -337,6 +337,7 @@ def post(url, **body):
         return response.read().decode()
 
 
+@pytest.mark.slow
 def test_trtllm_serve_answers_as_transformers_does(tree, llama):
     from transformers import AutoTokenizer
 

@@ -37,6 +37,7 @@ def _smoke_losing_state(*args, **asked):
         return _smoke(*args, **asked)
 
 
+@pytest.mark.slow
 def test_the_host_passes(host):
     report = host.call(_smoke, EXAMPLE_MODEL, EXAMPLE_MODEL)
     assert (report.ok, report.reply, len(report.agreements)) == (True, "The capital of France is Paris.", 4)

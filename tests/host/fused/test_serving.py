@@ -1,6 +1,4 @@
-"""The host's serving loop on the fused kernels: the real ones in Triton's interpreter, and planted wrong
-ones.
-"""
+"""The host's serving loop on the real fused kernels, in Triton's interpreter, and on planted wrong ones."""
 
 import collections
 import contextlib
@@ -54,7 +52,9 @@ def error_of(name, replies):
     return largest(errors)
 
 
-@pytest.mark.parametrize("name", [pytest.param(DENSE, marks=slow), MOE])
+@slow
+@pytest.mark.every_tree
+@pytest.mark.parametrize("name", [DENSE, MOE])
 def test_the_real_kernels_give_the_oracles_logits_with_mtp_and_without(host, name):
     plain, ran = host.call(_serve, made(name), is_interpreted=True)
     drafted, ran_with_drafts = host.call(_serve, made(name), mtp(2), is_interpreted=True)

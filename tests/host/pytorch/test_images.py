@@ -88,6 +88,7 @@ def test_image_and_video_logits(host, name, backend):
     assert within(errors), errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_image_logits_in_parallel(two_ranks, layout):
     for errors in two_ranks.call(_errors, deep(VLMS[0]), **{layout: 2}):

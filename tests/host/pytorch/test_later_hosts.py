@@ -44,7 +44,10 @@ def slots_come_with_the_metadata():
         cache = attn_metadata.kv_cache_manager
         mamba_metadata.state_indices, cache._use_cpp = cache.get_state_indices(), True
         cache.get_state_indices = mock.Mock(side_effect=TypeError)
-        return ours(self, hidden_states, attn_metadata, mamba_metadata, **kwargs)
+        try:
+            return ours(self, hidden_states, attn_metadata, mamba_metadata, **kwargs)
+        finally:
+            vars(cache).pop("get_state_indices", None)
 
     def before_the_hosts(self, hidden_states, attn_metadata, *args, **kwargs):
         del attn_metadata.kv_cache_manager.get_state_indices
@@ -57,13 +60,26 @@ def slots_come_with_the_metadata():
         yield
 
 
+def the_metadatas_slots_stay_zero():
+    """From 1.3.0rc4 the metadata has a tensor of slots, which the default cache does not fill."""
+    from tensorrt_llm._torch.modules.mamba.mamba2_metadata import Mamba2Metadata
+
+    return mock.patch.object(Mamba2Metadata, "state_indices", torch.zeros(64, dtype=torch.int32), create=True)
+
+
 def _errors_with(difference, folder):
     with difference():
         return errors_of(folder, *expected(folder))
 
 
 @pytest.mark.parametrize(
-    "difference", [initial_state_flags_go_stale, mlp_is_given_lora_params, slots_come_with_the_metadata]
+    "difference",
+    [
+        initial_state_flags_go_stale,
+        mlp_is_given_lora_params,
+        slots_come_with_the_metadata,
+        the_metadatas_slots_stay_zero,
+    ],
 )
 def test_logits_hold(host, difference):
     errors = host.call(_errors_with, difference, made("dense-text-fp8"))

@@ -81,6 +81,7 @@ def test_greedy_reply_is_the_oracles(tree, tmp_path, name):
         assert chat(server, reply["messages"], len(reply["token_ids"])) == (text, "length")
 
 
+@pytest.mark.slow
 def test_switched_off_the_original_error_is_back(tree, tmp_path):
     with pytest.raises(ServerError, match="model type `qwen3_5` but Transformers does not recognize"):
         serve(

@@ -45,3 +45,25 @@ def short_distances():
     return mock.patch.multiple(
         "trtllm_qwen35.reuse.index", LEAST_SAVING=16, LEAST_SAVING_IN_A_CONVERSATION=16, INTERVAL=64
     )
+
+
+@contextlib.contextmanager
+def last_chunks_come_last():
+    """Not a fault: from 1.3.0rc7, the KV cache sorts the batch's prompts again once it has matched them."""
+    from tensorrt_llm._torch.pyexecutor.resource_manager import KVCacheManager
+    from tensorrt_llm._torch.pyexecutor.scheduler import ScheduledRequests
+
+    prepare = KVCacheManager.prepare_resources
+
+    def sort(batch):
+        batch.context_requests = sorted(batch.context_requests, key=lambda r: r.is_last_context_chunk)
+
+    def prepare_and_sort(cache, batch):
+        prepare(cache, batch)
+        sort(batch)
+
+    with (
+        mock.patch.object(ScheduledRequests, "reset_context_requests", sort, create=True),
+        mock.patch.object(KVCacheManager, "prepare_resources", prepare_and_sort),
+    ):
+        yield

@@ -69,6 +69,43 @@ def test_a_later_hosts_scheduler_counts_on_blocks_that_have_no_snapshot(host, fo
         host.call(run, _finishes, folder, prompts, first, change=faults.hosts_admission, **options)
 
 
+def _together(llm, prompts, max_tokens=3):
+    """Returns the replies, and how many prompts each step had."""
+    cache, counts = llm._executor.engine.kv_cache_manager, []
+    prepare = cache.prepare_resources
+    cache.prepare_resources = lambda batch: (counts.append(len(batch.context_requests)), prepare(batch))
+    with probes.arriving_together(llm):
+        results = [submit(llm, prompt, max_tokens=max_tokens) for prompt in prompts]
+    return [probes.replies_of(result)[0] for result in results], counts
+
+
+@pytest.mark.parametrize("max_tokens", [1, pytest.param(3, marks=slow)])
+def test_prompts_that_share_too_little_for_a_snapshot_start_together(host, folder, error_of, max_tokens):
+    prompts = [text(0, 2 * BLOCK) + text(seed, 5) for seed in range(1, 6)]
+    options = {"max_num_tokens": 512, "max_batch_size": 8, "cuda_graph_config": None}
+    replies, counts = host.call(run, _together, folder, prompts, max_tokens, **options)
+    assert max(counts) >= 3 and error_of(replies) < EXACT
+
+
+def test_states_follow_a_batch_that_a_later_host_sorts_again(host, folder, error_of):
+    """The second prompt is cut for a snapshot, so it moves in front of the first."""
+    options = {"max_num_tokens": 512, "cuda_graph_config": None, "change": faults.last_chunks_come_last}
+    replies, counts = host.call(run, _together, folder, [text(1, 20), text(0, 330)], **options)
+    assert 2 in counts and error_of(replies) < EXACT
+
+
+def _without_pinned_memory():
+    from trtllm_qwen35.engines.classic.runtime import state
+
+    with mock.patch.object(state.torch, "empty", side_effect=RuntimeError("CUDA error: out of memory")):
+        state.pinned_snapshots(mock.Mock(nbytes=1 << 20), [4])
+
+
+def test_a_pool_that_cannot_be_pinned_names_its_setting(host):
+    with pytest.raises(RemoteError, match="TRTLLM_QWEN35_SNAPSHOT_GIB"):
+        host.call(_without_pinned_memory)
+
+
 def _paused(llm):
     executor, paused = llm._executor.engine, []
     pause = executor._pause_requests

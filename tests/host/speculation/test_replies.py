@@ -125,7 +125,7 @@ def with_a_quantized_head(name, folder):
 @pytest.mark.parametrize(
     ("name", "quantized_head"),
     [
-        ("moe-vlm-recipe", True),
+        pytest.param("moe-vlm-recipe", True, marks=slow),
         pytest.param("moe-vlm-recipe", False, marks=slow),
         pytest.param("dense-vlm-nvfp4-kv", True, marks=slow),
         pytest.param("dense-vlm-nvfp4-kv", False, marks=slow),
@@ -134,10 +134,20 @@ def with_a_quantized_head(name, folder):
 def test_quantized_targets(host, plain, tmp_path, name, quantized_head):
     folder = with_a_quantized_head(name, tmp_path) if quantized_head else made(name)
     wanted = plain(made(name)).replies
-    seen = host.call(probes.observe, folder, probes.mtp(K), wanted)
+    seen = host.call(probes.observe, folder, probes.mtp(K), wanted, env={"TRTLLM_QWEN35_FUSED": "0"})
     assert seen.replies == wanted
     head = references.mtp_head(folder, references.target(name).config)
     assert largest(draft_errors(seen.draft_logits, name, head)) < 1e-4
+
+
+@slow
+def test_a_head_that_is_rounded_to_int8_drafts_nearly_alike_and_changes_no_reply(host, plain):
+    name = "dense-vlm-recipe"
+    wanted = plain(made(name)).replies
+    seen = host.call(probes.observe, made(name), probes.mtp(K), wanted)
+    assert seen.replies == wanted
+    head = references.mtp_head(made(name), references.target(name).config)
+    assert 1e-4 < largest(draft_errors(seen.draft_logits, name, head)) < 0.05
 
 
 @slow

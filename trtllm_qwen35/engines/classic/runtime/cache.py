@@ -73,15 +73,14 @@ def create_cache(
         _with_reusable_blocks() if model.plan.reuses_prefixes else contextlib.nullcontext(),
     ):
         cache = original(creator, model_engine, *args, **kwargs)
-    layers = [module for module in model.modules() if isinstance(module, GatedDeltaNet)]
-    is_first = not any(hasattr(layer, "state") for layer in layers)
+    earlier, layers = model.recurrent_state, model.local_modules(GatedDeltaNet)
     # The second cache takes over the first one's pool, because torch never gives pinned memory back.
     slabs = pool_slabs(model.plan) if model.plan.reuses_prefixes else ()
-    snapshots = pinned_snapshots(model.plan.state, slabs) if is_first else layers[0].state.snapshots
-    state = RecurrentState(cache, model.plan.state, layers, snapshots)
+    snapshots = earlier.snapshots if earlier else pinned_snapshots(model.plan.state, slabs)
+    state = model.recurrent_state = RecurrentState(cache, model.plan.state, layers, snapshots)
     if model.plan.reuses_prefixes:
         PrefixReuse(cache, state)
-    if is_first and model.plan.target.switches.fused:
+    if earlier is None and model.plan.target.switches.fused:
         fuse(model, model_engine.spec_config.max_draft_len if model.speculation else 0)
     if model.speculation:
         config = model_engine.spec_config

@@ -26,6 +26,7 @@ from .loading import load_modules, load_planned
 from .moe import PackedMoeBlock
 from .quantization import configure_linear, quant_config_for
 from .speculation import eagle3, methods, mtp
+from .state import RecurrentState
 from .steps import listen
 
 
@@ -80,6 +81,7 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         ):
             super().__init__(model_config)
         self.plan, self.loaded = plan, False
+        self.recurrent_state: RecurrentState | None = None
         self.sampler_class = Sampler
         self.qwen35_vocab_size = config.vocab_size
         self.speculation = self._set_up_speculation()
@@ -105,6 +107,11 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         else:
             return methods.NGramSpeculator(self) if method else None
         return methods.OneModelSpeculator(self)
+
+    def local_modules(self, kind: type) -> list[Any]:
+        """Leaves out the modules of other pipeline stages, which the host keeps without their weights."""
+        found = (module for module in self.modules() if isinstance(module, kind))
+        return [module for module in found if not getattr(module, "_weights_removed", False)]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("multimodal_params"):  # the host's model would answer without them

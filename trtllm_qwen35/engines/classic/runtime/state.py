@@ -1,13 +1,17 @@
 """The recurrent state of the linear-attention layers. Nothing else of ours touches the host's Mamba cache."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from tensorrt_llm._torch.modules.mamba import PAD_SLOT_ID
+from tensorrt_llm._torch.pyexecutor.mamba_cache_manager import MambaCacheManager
 from torch import Tensor
 
+from ....findings import refusal, size
 from ....hosts.patching import Wrapper, wrap_instance
+from ....hosts.source import host_source
 from ....layers.fused import delta_rule
 from ....layers.fused.delta_rule import Updates
 from ....planning.state import StateSpec
@@ -19,11 +23,20 @@ Snapshot = tuple[Tensor, Tensor]
 """One sequence's convolution and recurrent states, each with a row for each layer."""
 
 
+def _pinned(count: int, nbytes: int) -> Tensor:
+    try:
+        return torch.empty(count, nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    except RuntimeError as cause:
+        message = f"{size(count * nbytes)} of the CPU's memory could not be pinned for prefix reuse"
+        fix = "set TRTLLM_QWEN35_SNAPSHOT_GIB lower, or set kv_cache_config.enable_block_reuse to false"
+        raise refusal("out-of-memory", message, fix) from cause
+
+
 def pinned_snapshots(spec: StateSpec, slabs: Sequence[int]) -> list[Snapshot]:
     """`slabs` says how many snapshots each allocation holds."""
     snapshots = []
     for count in slabs:
-        for row in torch.empty(count, spec.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True):
+        for row in _pinned(count, spec.nbytes):
             recurrent, conv = row.split((spec.nbytes - spec.conv_bytes, spec.conv_bytes))
             snapshots.append(
                 (
@@ -53,6 +66,8 @@ class RecurrentState:
         self, cache: Any, spec: StateSpec, layers: Sequence[Any], snapshots: Sequence[Snapshot]
     ) -> None:
         self._cache, self.spec, self._layers, self.snapshots = cache, spec, list(layers), snapshots
+        source = host_source("_torch/models/modeling_qwen3_next.py")
+        self._host_asks_the_cache = bool(re.search(r"get_state_indices\(\s*\)", source))
         for layer in layers:
             layer.state = self
         wrap_instance(
@@ -69,9 +84,16 @@ class RecurrentState:
         self._cache.get_state_indices()[request_size : request_size + padding_size].fill_(PAD_SLOT_ID)
 
     def slots(self, mamba_metadata: Any) -> Tensor:
-        """Returns the slot of each request in the batch. Later hosts keep them in the metadata."""
-        slots = getattr(mamba_metadata, "state_indices", None)
-        return self._cache.get_state_indices() if slots is None else slots
+        """Returns the slot of each request in the batch, from where the host's own layer reads them.
+
+        From 1.3.0rc4 the metadata has `state_indices` too, but only the compiled cache fills them.
+        """
+        from_cache = self._host_asks_the_cache and not getattr(self._cache, "_use_cpp", False)
+        return self._cache.get_state_indices() if from_cache else mamba_metadata.state_indices
+
+    def reorder(self, scheduled: Any) -> None:
+        """The host lists the batch's slots by position, so a batch whose order changed needs a new list."""
+        MambaCacheManager.prepare_resources(self._cache, scheduled)
 
     def of_layer(self, layer: Any) -> Pools:
         return self._cache.get_conv_states(layer.layer_idx), self._cache.get_ssm_states(layer.layer_idx)

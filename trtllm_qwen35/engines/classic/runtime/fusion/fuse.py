@@ -25,12 +25,9 @@ _SWITCH_OFF = "TRTLLM_QWEN35_FUSED=0"
 
 class _Fuser:
     def __init__(self, model: Any, draft_tokens: int) -> None:
-        self._model, self._like = model, model.model.norm.weight
+        self._model, self._like = model, torch.empty(0, dtype=model.config.torch_dtype, device="cuda")
         self._token_counts = sorted({1, 1 + draft_tokens})
         self.in_use: list[str] = []
-
-    def _modules(self, kind: type) -> list[Any]:
-        return [module for module in self._model.modules() if isinstance(module, kind)]
 
     def _passes(self, name: str, make_trials: Callable[[], Iterable[Trial]]) -> bool:
         """The ranks must agree, or they would sample different tokens and choose different experts."""
@@ -46,7 +43,7 @@ class _Fuser:
         return not fault
 
     def gated_delta(self) -> None:
-        layers = self._modules(GatedDeltaNet)
+        layers = self._model.local_modules(GatedDeltaNet)
 
         def make_trials() -> Iterator[Trial]:
             layers[0].state.of_all_layers()
@@ -59,7 +56,7 @@ class _Fuser:
 
     def attention(self) -> None:
         """A host that rotates inside its attention kernel has no table of angles for ours."""
-        layers = [layer for layer in self._modules(Attention) if layer.rotary_emb is not None]
+        layers = [layer for layer in self._model.local_modules(Attention) if layer.rotary_emb is not None]
         if layers and self._passes(
             "attention", lambda: (trials.gated_attention(layers[0], n) for n in BATCHES)
         ):
@@ -67,7 +64,7 @@ class _Fuser:
                 layer.fuse()
 
     def experts(self) -> None:
-        blocks = self._modules(PackedMoeBlock)
+        blocks = self._model.local_modules(PackedMoeBlock)
         if blocks and self._passes("experts", lambda: (trials.routed_experts(blocks[0], n) for n in (1, 20))):
             for block in blocks:
                 block.is_fused = True

@@ -45,10 +45,11 @@ class ReusableBlocks(KVCacheManagerCpp):
         self.store_blocks_for_reuse(request.py_request_id, prefix, False)
 
     def store_context_blocks(self, request: Any) -> None:
-        pass
+        self.reuse.finish(request)
 
     def remove_sequence(self, request_id: int, request: Any, pin_blocks: bool) -> Any:
         """The host publishes nothing of a dummy request."""
+        self.reuse.finish(request)
         self.reuse.forget(request)
         was_dummy, request.is_dummy_request = request.is_dummy_request, True
         try:

@@ -65,7 +65,7 @@ class PrefixReuse:
             self.index.chunk_end(prompt, start, start + request.context_chunk_size) - start
         )
 
-    def _prepare(self, original: Callable[..., Any], scheduled: Any) -> Any:
+    def _prepare(self, original: Callable[..., Any], scheduled: Any) -> None:
         """A snapshot is taken just before the next chunk.
 
         With overlap, any later moment is a step too late.
@@ -77,7 +77,23 @@ class PrefixReuse:
                     self._state.save(request.py_request_id, self.index.claim(prompt, length))
                     self._blocks.publish(request, length)
                 self._cut(request, prompt)
-        return original(scheduled)
+        original(scheduled)
+        # From 1.3.0rc7 a batch has the prompts' last chunks last, and a match or a cut changes which they
+        # are.
+        if hasattr(scheduled, "reset_context_requests"):
+            scheduled.reset_context_requests()
+            self._state.reorder(scheduled)
+
+    def finish(self, request: Any) -> None:
+        """Publishes a prompt once all of it has been computed.
+
+        The scheduler holds back a prompt whose first new block another is computing. If those blocks never
+        appeared, prompts that share a prefix too short for a snapshot would start one in each step.
+        """
+        prompt = self._prompts.get(request.request_id)
+        if prompt and prompt.keys and request.context_remaining_length == 0:
+            self._blocks.publish(request, max(prompt.keys))
+            self.forget(request)
 
     def forget(self, request: Any) -> None:
         """A paused request comes back with a longer prompt."""
