@@ -152,13 +152,16 @@ def test_llama_factory_with_ktransformers(tmp_path, base):
     assert_adds(adapter, base, changes)
 
 
-def test_verl_and_a_file_that_we_leave_out(tmp_path, base):
+def test_verl_and_a_file_that_may_hold_trained_weights(tmp_path, base):
     a, b = noise(RANK, VALUES), noise(HIDDEN, RANK)
     tensors = pair(OUT.replace(".0.", ".0._fsdp_wrapped_module."), a, b)
     settings = PEFT | {"runtime_config": {"ephemeral_gpu_offload": False}, "a_later_switch": False}
     adapter = saved(tmp_path / "adapter", tensors, settings)
     (adapter / "non_lora_state_dict.bin").touch()
-    assert "what non_lora_state_dict.bin beside" in assert_adds(adapter, base, {OUT: SCALE * b @ a})
+    refused = merge(adapter, tmp_path / "refused", base)
+    assert refused.exit_code == 1 and "what non_lora_state_dict.bin beside" in refused.output
+    (adapter / "non_lora_state_dict.bin").unlink()
+    assert_adds(adapter, base, {OUT: SCALE * b @ a})
 
 
 def test_mlx(tmp_path, base):

@@ -2,11 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...findings import Finding, first_few, refusal, warning
+from ...findings import first_few, refusal
 from ...formats import FLOATS, TensorInfo
 from ..config import TextConfig
 from ..identify import ADAPTER_CONFIG
@@ -37,7 +36,6 @@ class Adapter:
     """By the canonical name of a linear, or of the embedding."""
     replacements: dict[str, TensorInfo]
     """By canonical name: `modules_to_save`, and embeddings that were saved whole."""
-    findings: tuple[Finding, ...]
 
     def text_only(self) -> "Adapter":
         """Leaves out what is for the vision tower and the MTP head."""
@@ -58,12 +56,13 @@ def _weight_files(folder: Path) -> list[Path]:
     raise refusal("adapter-invalid", f"the adapter has no {WEIGHTS}, nor MLX's {MLX_WEIGHTS}", fix, folder)
 
 
-def _unread_files(folder: Path, read: list[Path]) -> Iterator[Finding]:
+def _refuse_unread_files(folder: Path, read: list[Path]) -> None:
     names = sorted(file.name for file in folder.iterdir() if file not in read)
     unread = [n for n in names if _MAY_HOLD_WEIGHTS.fullmatch(n) and not _NO_PART_OF_THE_ADAPTER.fullmatch(n)]
     if unread:
-        message = f"we don't know what {first_few(unread)} beside the adapter is for, and leave it out"
-        yield warning("not-converted", message, f"if it holds trained weights, {WITH_TRAINER}", folder)
+        message = f"we don't know what {first_few(unread)} beside the adapter is for"
+        fix = f"if it holds trained weights, {WITH_TRAINER}; otherwise move it out of the folder"
+        raise refusal("adapter-invalid", message, fix, folder)
 
 
 def _factors(module: str, tensors: dict[str, TensorInfo], settings: Settings) -> Factors:
@@ -130,6 +129,7 @@ def read_adapter(folder: Path, config: TextConfig) -> Adapter:
         fix = f"pass {inner}" if inner else "pass the folder that the trainer saved, or leave out --base"
         raise refusal("adapter-invalid", f"with --base, the adapter must hold {ADAPTER_CONFIG}", fix, folder)
     files = _weight_files(folder)
+    _refuse_unread_files(folder, files)
     is_mlx = files[0].name == MLX_WEIGHTS
     settings = (read_mlx_settings if is_mlx else read_settings)(folder / ADAPTER_CONFIG)
     modules, replacements = _sorted_tensors(files, is_mlx)
@@ -147,4 +147,4 @@ def read_adapter(folder: Path, config: TextConfig) -> Adapter:
         for name, update in updates_of(LM_HEAD if is_head else module, factors, settings, config):
             name = canonical(name)
             updates[name] = _joined(name, updates[name], update) if name in updates else update
-    return Adapter(folder, settings, updates, replacements, tuple(_unread_files(folder, files)))
+    return Adapter(folder, settings, updates, replacements)

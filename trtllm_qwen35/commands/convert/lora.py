@@ -77,4 +77,4 @@ def merge_adapter(
     words = ("trtllm-qwen35", "smoke", out, "--against", folder, "--base", base.folder)
     proof = note("converted", f"to prove the merge, run: {shlex.join(map(str, words))}")
     doubts = _other_generation(adapter.settings.base_model_name_or_path or "", os.fspath(base_source))
-    return [*adapter.findings, *doubts, note("converted", message), *findings, proof]
+    return [*doubts, note("converted", message), *findings, proof]

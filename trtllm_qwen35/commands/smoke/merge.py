@@ -71,7 +71,7 @@ def prove_merge(
         Reference(trained): unchanged,
     }
     scored = score(models, Unmerged(trained, adapter.updates), Prompter(merged), question, text)
-    findings, explained, errors = [*adapter.findings, *scored], honest.mean_errors(), figures.mean_errors()
+    findings, explained, errors = list(scored), honest.mean_errors(), figures.mean_errors()
     limits = {name: tolerance * (_ERROR_MARGIN * explained[name] + _ERROR_FLOOR) for name in errors}
     module = next((name for name in errors if errors[name] > limits[name]), None)
     findings += _remarks(adapter, figures, unchanged, passed=module is None)
