@@ -93,7 +93,7 @@ class ServingEngine(Engine):
         """Checks the keys and flags that are no part of the plan."""
 
     def check_installation(self, request: ServingRequest, target: Target) -> Iterable[Finding]:
-        """This may start processes, so a command calls it once."""
+        """Checks what is installed. This may start processes, so a command calls it once."""
         return ()
 
     def read_options(self, read: OptionReader) -> Options:

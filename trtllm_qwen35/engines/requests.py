@@ -22,7 +22,7 @@ class Parsers:
 
 @dataclass(frozen=True)
 class ServingRequest:
-    """What the user gave. None stands for whatever is installed."""
+    """What the user gave. A field that is None stands for whatever is installed."""
 
     source: str | os.PathLike[str]
     backend: str | None = None
@@ -58,7 +58,7 @@ class Goal(Enum):
 
 @dataclass(frozen=True)
 class RecipeRequest:
-    """The search chooses whatever is None."""
+    """What the user asks of `recipe`. The search chooses each field that is None."""
 
     goal: Goal | None = None
     gpus: int | None = None

@@ -11,13 +11,19 @@ _STOCK_FACTORIES = (None, "AutoModelForCausalLM", "AutoModelForImageTextToText",
 
 
 def _host_has_it(folder: Path) -> bool:
-    """The model of a classic host doesn't count: it ignores positions and leaves experts unquantized."""
+    """Whether a native host has its own model for this checkpoint.
+
+    A classic host's model doesn't count: it ignores positions and leaves experts unquantized.
+    """
     suffix = "_moe" if text_section(read_json(folder / "config.json")).get("num_experts") else ""
     return is_native() and has_file(f"_torch/auto_deploy/models/custom/modeling_qwen3_5{suffix}.py")
 
 
 def our_folder(options: Json) -> Path | None:
-    """The checkpoint that an `LLM`'s options name, downloaded if need be, if it is ours to serve."""
+    """Returns the folder of the checkpoint that an `LLM`'s options name, or None if it is not ours to serve.
+
+    The checkpoint is downloaded if need be.
+    """
     model = options.get("model") or ""
     if options.get("model_factory") not in _STOCK_FACTORIES:
         return None

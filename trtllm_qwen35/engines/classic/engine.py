@@ -30,7 +30,7 @@ class ClassicEngine(TrtllmEngine):
     )
 
     def resolve(self, plan: Plan) -> Target:
-        """Only the end of a chunk has a recurrent state to keep, so reuse brings chunked prefill."""
+        """Turns on chunked prefill for prefix reuse: only a chunk's end has a recurrent state to keep."""
         if plan.reuses_prefixes:
             return plan.target.with_options(block_reuse=True, chunked_prefill=True)
         return plan.target

@@ -1,4 +1,4 @@
-"""The embedded engine on a GPU, above all on one that is too old for TensorRT-LLM."""
+"""Checks the embedded engine on a GPU, above all on one that is too old for TensorRT-LLM."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ _ASK_TORCH = "import torch; print(getattr(torch._C, '_cuda_getArchFlags', str)()
 
 @functools.cache
 def torch_architectures() -> str | None:
-    """What torch was compiled for, as in `sm_75 compute_120`: empty without CUDA, None if unknown.
+    """Returns torch's CUDA targets, as in `sm_75 compute_120`: empty without CUDA, and None if unknown.
 
     Unlike `torch.cuda.get_arch_list`, this answers without a GPU. Planning never imports torch.
     """

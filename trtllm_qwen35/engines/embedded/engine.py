@@ -33,7 +33,7 @@ class EmbeddedEngine(ServingEngine):
         return (HummingKernel(checks_dtype=True), DecodeEachStep()) if target.gpu else (DecodeEachStep(),)
 
     def resolve(self, plan: Plan) -> Target:
-        """GPUs that are too old for the host have no BF16."""
+        """Chooses float16 on GPUs that are too old for TensorRT-LLM, since they have no BF16."""
         target = plan.target
         is_old = target.gpu is not None and target.gpu.sm < OLDEST_SM
         return target.with_options(dtype="float16") if is_old and target.options.dtype == "auto" else target

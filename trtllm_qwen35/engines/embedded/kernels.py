@@ -15,7 +15,7 @@ class DecodeEachStep(Kernel):
     provider = Provider.DECODED
 
     def obstacle(self, checkpoint: Checkpoint, module: ModuleSpec, target: Target) -> Obstacle | None:
-        """It is slow, so it is used only where the dequantized model would not fit."""
+        """Decoding at each step is slow, so it is used only where the dequantized model would not fit."""
         dequantized = checkpoint.num_parameters * DTYPE_BYTES[target.dtype(checkpoint.config)]
         gpu, count = target.gpu, target.options.tp_size
         if gpu is None or dequantized <= WEIGHT_SHARE * gpu.memory_bytes * count:

@@ -7,7 +7,10 @@ WEIGHT_SHARE = 0.8
 
 
 def spread(fixed_bytes: int, layer_bytes: Sequence[int], free_bytes: Iterable[int]) -> list[int]:
-    """The device of each layer: as few as will do, each filled alike. The first also has `fixed_bytes`."""
+    """Returns each layer's device, using as few devices as will do and filling them evenly.
+
+    The first device also holds `fixed_bytes`.
+    """
     total = fixed_bytes + sum(layer_bytes)
     used: list[int] = []
     for free in free_bytes:

@@ -60,7 +60,7 @@ class LlamaCppEngine(ServingEngine):
         return llama_server.build_number() >= llama_server.SAFE_PROMPT_CACHE if wish is None else wish
 
     def memory(self, plan: Plan) -> Memory:
-        """In place of an FP8 cache it has Q8_0, with 8.5 bits a value."""
+        """Counts the KV cache as Q8_0, at 8.5 bits per value, where an FP8 cache is asked for."""
         basic = basic_memory(plan)
         is_quantized = plan.target.options.kv_dtype == "fp8"
         return replace(basic, kv_per_token=basic.kv_per_token * 17 // 32) if is_quantized else basic

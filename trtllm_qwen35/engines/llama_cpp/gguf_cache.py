@@ -22,7 +22,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 256 << 10
 
 
 def _fingerprint(files: list[Path]) -> str:
-    """Any write changes a file's times. Evenly spaced samples show what a disk has lost in bulk."""
+    """Hashes the files' sizes and times, which any write changes, and samples that show bulk disk loss."""
     found = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:

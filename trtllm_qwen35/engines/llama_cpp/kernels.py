@@ -12,7 +12,7 @@ from ...planning.target import Target
 
 
 class GgufType(Enum):
-    """With the values in a block and its bytes. The names are GGUF's."""
+    """A GGUF type, under GGUF's name, with the number of values and of bytes in one block."""
 
     F32 = ("F32", 1, 4)
     F16 = ("F16", 1, 2)
@@ -34,7 +34,7 @@ OTHER_TYPE = Obstacle(Reason.UNSUPPORTED, "they are written in another GGUF type
 
 
 def _four_bit_type(parts: Sequence[Linear], run: int, *, readable: bool) -> GgufType | None:
-    """One that takes the codes as they are. `run` is how many columns stay together."""
+    """Returns a 4-bit type that takes the codes unchanged, if any. `run` columns must stay together."""
     columns = parts[0].columns
 
     def scales_span(count: int) -> bool:
@@ -54,7 +54,7 @@ def _four_bit_type(parts: Sequence[Linear], run: int, *, readable: bool) -> Gguf
 
 
 def gguf_type(checkpoint: Checkpoint, parts: Sequence[Linear]) -> GgufType:
-    """For one linear, or for those that are stacked into one tensor."""
+    """Returns the GGUF type for one linear, or for several that are stacked into one tensor."""
     first = parts[0]
     if first.name.endswith((".gate", "shared_expert_gate")):
         return GgufType.F32

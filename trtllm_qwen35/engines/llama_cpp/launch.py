@@ -1,4 +1,4 @@
-"""`serve --backend llama.cpp`: our flags in llama-server's words."""
+"""`serve --backend llama.cpp`: translates our flags into llama-server's."""
 
 import os
 import shlex
@@ -27,7 +27,8 @@ def server_flags(plan: Plan) -> Iterator[str]:
     options, slots = plan.target.options, plan_slots(plan)
     yield from ("--parallel", str(slots.count), "--ctx-size", str(slots.count * slots.context))
     yield from ("--batch-size", str(options.max_num_tokens))
-    # By default it takes every GPU. --tensor-split would stop it from moving what doesn't fit to the CPU.
+    # By default llama-server takes every GPU. --tensor-split would stop it from moving what doesn't fit to
+    # the CPU.
     gpus = options.tp_size * options.pp_size
     if gpus > 1 and "LLAMA_ARG_DEVICE" not in os.environ and len(names := llama_server.gpu_names()) > gpus:
         yield from ("--device", ",".join(names[:gpus]))
@@ -50,7 +51,7 @@ def _file_flags(request: ServingRequest, plan: Plan) -> Iterator[str]:
 
 
 def _exposures(plan: Plan, known_flags: set[str]) -> Iterator[Finding]:
-    """Yields what this build has no switch for. An API key limits both to the clients that have it."""
+    """Yields a warning for each exposure that this build can't switch off, unless an API key is set."""
     if os.environ.get("LLAMA_API_KEY"):
         return
     key = "set LLAMA_API_KEY to a secret, and give it to your clients"
@@ -66,7 +67,7 @@ def _exposures(plan: Plan, known_flags: set[str]) -> Iterator[Finding]:
 
 def serve(launch: Launch) -> NoReturn:
     """Becomes llama-server, so that signals reach it and its exit status is ours."""
-    launch.flag_names()  # No host will object to a mistyped flag.
+    launch.flag_names()  # This raises for a mistyped flag, since no host will.
     refuse_media_policy()
     request, force = launch.request.with_file(), Switches.from_environment().force
     source, revision = str(request.source), request.get("revision")
@@ -80,7 +81,7 @@ def serve(launch: Launch) -> NoReturn:
     known_flags = llama_server.known_flags()
     log(_exposures(deployment.plan, known_flags))
     command += llama_server.default_flags(known_flags)
-    # It splits an alias at commas.
+    # llama-server splits an alias at commas.
     command += ["--alias", source.replace(",", "_"), "--host", launch.host, "--port", str(launch.port)]
     logger.info("engine: llama.cpp. Running %s", printable(shlex.join(command)))
     try:

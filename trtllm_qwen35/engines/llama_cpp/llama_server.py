@@ -13,14 +13,16 @@ from ...hosts.options.values import KV, Key
 
 PROGRAM = "llama-server"
 INSTALL = "conda install -c conda-forge 'llama.cpp>=9222'"
-# conda-forge's builds all call themselves version 1. This option is the newest that 9222, which we test, has.
+# conda-forge's builds all call themselves version 1, so we tell a build's age by this option. It is the
+# newest one in build 9222, which we test.
 _SIGN_OF_AGE = "draft-mtp"
 SAFE_PROMPT_CACHE = 9279
 """Earlier builds abort when a prompt equals the tokens that a slot holds, as after a one-token reply.
 
 They step back by one token to get logits, and a recurrent state can't step back.
 """
-# Its own parsers follow the chat template, and it always splits long prompts.
+# These options count as taken. llama.cpp's own parsers follow the chat template, and it always splits long
+# prompts.
 _TAKEN = {
     *((key,) for key in (
         "backend", "enable_chunked_prefill", "max_batch_size", "max_num_tokens", "max_seq_len",
@@ -64,12 +66,12 @@ def default_flags(known: set[str]) -> Iterator[str]:
 
 
 def gpu_names() -> list[str]:
-    """The program also lists accelerators such as BLAS, which have no memory of their own."""
+    """Returns the GPUs' names, leaving out accelerators such as BLAS that have no memory of their own."""
     return re.findall(r"^ +(\w+): .* \([1-9]\d* MiB, \d+ MiB free\)", _answer_to("--list-devices"), re.M)
 
 
 def build_number() -> int:
-    """Returns 0 if it is unknown. A conda-forge build has its number only in its package's name."""
+    """Returns llama.cpp's build number, or 0 if unknown. conda-forge has it only in the package's name."""
     if (program := find_program()) is None:
         return 0
     words = " ".join(file.name for file in Path(program).parents[1].glob("conda-meta/llama.cpp-*"))

@@ -30,7 +30,7 @@ class Slots:
 
 
 def plan_slots(plan: Plan) -> Slots:
-    """Takes the user's sizes. A context that is not set is halved until it fits."""
+    """Returns slots of the user's sizes. A context that the user did not set is halved until it fits."""
     gpu, options = plan.target.gpu, plan.target.options
     needs = plan.with_options(tp_size=1, pp_size=1).memory
     slots = Slots(

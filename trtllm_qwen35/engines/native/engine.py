@@ -29,7 +29,7 @@ from .loader import NativeLoader
 from .nvfp4 import marlin_settings
 from .view import cached_view, needs_view
 
-# Replay keeps two histories of this many tokens, and takes steps of up to half as many.
+# The host's replay keeps two histories of this many tokens, and takes steps of up to half as many.
 _REPLAY_HISTORY, _LONGEST_REPLAY_STEP = 16, 8
 
 

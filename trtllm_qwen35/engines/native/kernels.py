@@ -26,7 +26,7 @@ def _why_head_is_decoded(checkpoint: Checkpoint, module: ModuleSpec, target: Tar
 
 class NativeKernel(HostKernel):
     def obstacle(self, checkpoint: Checkpoint, module: ModuleSpec, target: Target) -> Obstacle | None:
-        """Why the host itself decodes a module, or would load it only after `convert` has."""
+        """Returns why the host itself decodes a module, or loads it only after `convert` has decoded it."""
         labelling = best_labelling(checkpoint, target.host.release)
         if text := labelling.obstacles.get(module.name):
             return Obstacle(Reason.NEEDS_CONVERT, text)

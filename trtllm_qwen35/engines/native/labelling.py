@@ -31,7 +31,7 @@ _LINEARS = {
     nvfp4.WEIGHT_ONLY_LABEL: _Loads(since.MIXED, since.MIXED),
 }
 _EXPERTS = _LINEARS | {fp8_channel.LABEL: _Loads()}
-# Only weight-only entries were at first moved to the dense MLP's name at run time, `mlp.mlp`.
+# At first the host renamed only weight-only entries to the dense MLP's run-time name, `mlp.mlp`.
 _DENSE_MLP = _LINEARS | {
     fp8_tensor.LABEL: _Loads(since.FIRST, since.MIXED_DENSE_MLP),
     nvfp4.LABEL: _Loads(since.NVFP4, since.MIXED_DENSE_MLP),
@@ -84,7 +84,7 @@ def _scales_differ(module: ModuleSpec) -> bool:
 
 
 def _lacks_input_scales(module: ModuleSpec) -> bool:
-    """Parts that share a kernel have one each, or none has. FP8 experts can't do without."""
+    """Whether an input scale is missing: all fused parts or none must have one, and FP8 experts always."""
     scaled = {part.input_scale is not None for part in module.unlike_parts}
     return len(scaled) > 1 or (scaled == {False} and module.is_experts and module.stored is FP8_TENSOR)
 

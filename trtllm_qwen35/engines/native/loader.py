@@ -19,7 +19,7 @@ from .nvfp4 import missing_kernel
 
 
 def _sharing_a_scale(checkpoint: Checkpoint) -> Iterator[tuple[Linear, ...]]:
-    """The host gives each such group one activation scale: the largest of its members'."""
+    """Yields the groups of linears to which the host gives one activation scale, the largest of theirs."""
     for module in group_modules(checkpoint, Options()):
         if module.is_experts:
             yield module.parts[0::3] + module.parts[1::3]
@@ -35,7 +35,7 @@ class NativeLoader(Loader):
         return architecture(plan)
 
     def with_input_scales(self, checkpoint: Checkpoint) -> tuple[Checkpoint, tuple[str, ...]]:
-        """Calibration may never reach a linear, such as a rarely routed expert."""
+        """Fills in activation scales for linears that calibration missed, such as a rarely routed expert."""
         filled: dict[str, Linear] = {}
         for group in _sharing_a_scale(checkpoint):
             scales = [part.input_scale for part in group if part.input_scale]

@@ -35,7 +35,7 @@ def _gap(has: bool | None, since: Since, kernel: str) -> Gap | None:
 
 
 def missing_kernel(plan: Plan, module: ModuleSpec) -> Gap | None:
-    """For a module that stays NVFP4."""
+    """Returns the kernel that the host lacks, or may lack, for a module that stays NVFP4."""
     host, gpu = plan.target.host, plan.target.gpu
     if gpu is None or gpu.sm in _PROMOTING_SMS:
         return None

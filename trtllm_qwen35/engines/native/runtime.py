@@ -22,7 +22,10 @@ from .view import cached_view, needs_view
 
 
 def _plan(model: Any, arguments: dict[str, Any]) -> Plan | None:
-    """Logs why there is no plan for a Qwen3.5 checkpoint, since a host may know more than we do."""
+    """Returns a Qwen3.5 checkpoint's plan.
+
+    A refusal is only logged, since a host may know more than we do.
+    """
     try:
         download_config(model, revision := arguments.get("revision"))
         if qwen3_5_folder(model, revision):
@@ -63,7 +66,7 @@ def build_with_advice(original: Callable[..., Any], llm: Any, model: Any, *args:
 
 
 def with_whole_bias(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-    """Early native hosts end on a short `logit_bias` as classic ones do. Later ones pass a whole one."""
+    """Pads `logit_bias`: a short one crashes early native hosts, like classic ones. Later hosts pad it."""
     params = original(llm, *args, **kwargs)
     if vocab_size := getattr(llm, "qwen35_vocab_size", None):
         pad_bias(params, vocab_size)

@@ -34,7 +34,7 @@ def fitting_batch_size(plan: Plan) -> Iterator[Default]:
 
 
 def fitting_memory_fraction(plan: Plan) -> Iterator[Default]:
-    """`trtllm-serve` always passes a fraction, so a chosen one is lowered too."""
+    """Lowers a memory fraction that is too high, even a chosen one, as `trtllm-serve` always passes one."""
     needs, given = plan.memory, plan.target.options.memory_fraction
     batch = plan.batch_size
     largest = needs.largest_fraction(batch)
@@ -51,7 +51,7 @@ def fitting_memory_fraction(plan: Plan) -> Iterator[Default]:
 
 def no_graph_padding(plan: Plan) -> Iterator[Default]:
     target = plan.target
-    # The host's remedy takes the slots of other pipeline stages' batches for free ones.
+    # The host's own fix for padding mistakes the slots of other pipeline stages' batches for free ones.
     safe = target.host.safe_graph_padding and (target.options.pp_size == 1 or runs_own_model(target))
     if target.options.graph_padding and not safe:
         message = (
@@ -86,7 +86,7 @@ def _prefix_reuse(plan: Plan) -> Iterator[Default]:
 
 
 def _longest_prompt(plan: Plan) -> Iterator[Default]:
-    """AutoDeploy's own 512 ends most replies early, and a longer prompt than this fits no step."""
+    """Sets `max_seq_len` to the longest prompt that fits a step. AutoDeploy's own 512 cuts replies short."""
     options = plan.target.options
     if options.max_seq_len is None:
         length = min(plan.checkpoint.config.max_position_embeddings, options.max_num_tokens)

@@ -33,7 +33,7 @@ def drafting(plan: Plan) -> Drafting | None:
 
 
 def eagle3_draft(plan: Plan) -> Eagle3Draft | None:
-    """None also for one that is not on this machine or can't be read, which a check reports."""
+    """Returns the EAGLE3 draft, or None. A check reports one that is not on this machine or can't be read."""
     source = plan.target.options.draft_model
     if drafting(plan) is Drafting.EAGLE3 and source and (folder := local_folder(source)):
         with contextlib.suppress(Qwen35Error):
@@ -42,7 +42,7 @@ def eagle3_draft(plan: Plan) -> Eagle3Draft | None:
 
 
 def captured_layers(plan: Plan, draft: Eagle3Draft) -> tuple[int, ...] | None:
-    """None for the host's default, which is EAGLE3's usual three."""
+    """Returns the layers to capture, or None for the host's default, which is EAGLE3's usual three."""
     return plan.target.options.captured_layers or draft.captured_layers
 
 

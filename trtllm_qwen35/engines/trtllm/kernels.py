@@ -64,7 +64,7 @@ def _fits(checkpoint: Checkpoint, module: ModuleSpec, limits: Limits) -> bool:
         rows = [sum(rows)]
     elif (
         module.style is ParallelStyle.IN_PROJ_QKVZ
-    ):  # interleaving moves single heads, which must not cut a block
+    ):  # Interleaving moves single heads, which must not cut a block.
         rows = [config.linear_key_head_dim, config.linear_value_head_dim]
     elif module.style is ParallelStyle.IN_PROJ_BA:
         rows = [1]

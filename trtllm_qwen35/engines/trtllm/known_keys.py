@@ -85,7 +85,7 @@ SECTIONS = tuple(filter(None, _BY_SECTION))
 
 
 def keys_of(section: str, backend: Backend, *, native: bool) -> set[str]:
-    """What some classic release takes in a section ("" for the top level), or some release at all."""
+    """Returns the keys of a section ("" for the top level) on classic releases, or with `native` on any."""
     classic, later = _BY_SECTION[section]
     extra = _AUTODEPLOY if backend is Backend.AUTODEPLOY and not section else ""
     return {*classic.split(), *extra.split(), *(later.split() if native else ())}

@@ -21,7 +21,7 @@ def asks_for_fp8(checkpoint: Checkpoint, options: Options) -> bool:
 
 
 def paged_context_features(options: Options) -> list[str]:
-    """The features in use that make a prompt's attention read the cache."""
+    """Returns the features in use that make a prompt's attention read the KV cache."""
     features = {
         "chunked prefill": options.chunked_prefill,
         "block reuse": options.block_reuse,
@@ -31,7 +31,7 @@ def paged_context_features(options: Options) -> list[str]:
 
 
 def why_no_fp8(plan: Plan) -> str:
-    """Empty where an FP8 KV cache works."""
+    """Returns why an FP8 KV cache would not work, or an empty string if it would."""
     target, gpu, options = plan.target, plan.target.gpu, plan.target.options
     if gpu is None or target.backend is not Backend.PYTORCH or options.attn_backend not in (None, "TRTLLM"):
         return ""

@@ -29,7 +29,7 @@ _COMMAND_FIX = f"put {HOST_COMMAND} on PATH, or install TensorRT-LLM again"
 
 
 def host_command() -> str:
-    # This environment's own comes first: another's would run without the start-up hook.
+    # This environment's own command comes first, since another's would run without the start-up hook.
     program = shutil.which(HOST_COMMAND, path=sysconfig.get_path("scripts")) or shutil.which(HOST_COMMAND)
     if program is None:
         message = f"TensorRT-LLM is installed, but its {HOST_COMMAND} command was not found"
@@ -63,7 +63,7 @@ def _request_option_flags(file: OptionsFile, plan: Plan) -> list[str]:
         return []
     with tempfile.NamedTemporaryFile("w", prefix="trtllm-qwen35-", suffix=".yaml", delete=False) as copied:
         yaml.safe_dump(values, copied)
-    return ["--extra_llm_api_options", copied.name]  # Of a flag that is given twice, the last counts.
+    return ["--extra_llm_api_options", copied.name]  # If a flag is given twice, the last one counts.
 
 
 def _checked_words(launch: Launch) -> tuple[str, list[str]]:

@@ -36,7 +36,7 @@ def _judge(
         if classic and not mentions and key not in keys_of(section, backend, native=False):
             return warning("option-unknown", f"{name} is known only in releases after {host}", remove, place)
         return None
-    # One letter from a key of its own section is likelier than another section's key.
+    # A key that is one letter off a key of its own section is more likely a typo than a misplaced key.
     nearly = difflib.get_close_matches(key[:80], known, 1, 0.95)
     for other in SECTIONS if not section else ("",):
         if not nearly and key in keys_of(other, backend, native=True):
@@ -50,7 +50,7 @@ def _judge(
         return error(
             "option-misplaced", message, [remove, use_flag("backend", Backend.AUTODEPLOY.value)], place
         )
-    if mentions and mentions(key) and not nearly:  # newer than our table
+    if mentions and mentions(key) and not nearly:  # The key is newer than our table.
         return None
     meant = _FLAG_SPELLINGS.get(key) or next(
         iter(difflib.get_close_matches(key[:80].lower(), known, 1, 0.8)), ""

@@ -11,7 +11,7 @@ from ...findings import Finding, error, note
 from ...hosts.capabilities import HostCapabilities
 from ..requests import Parsers
 
-# These start inside the reasoning; `qwen3`, and `auto` which picks it, wait for an opening tag.
+# The first parsers start inside the reasoning. `qwen3`, and `auto` which picks it, wait for an opening tag.
 _START_IN_REASONING = ("qwen3_5", "deepseek-r1", "nano-v3", "nemotron-v3")
 _WAIT_FOR_THE_TAG = ("qwen3", "auto")
 _TOOL_PARSERS = {ToolCalls.XML: "qwen3_coder", ToolCalls.JSON: "qwen3"}

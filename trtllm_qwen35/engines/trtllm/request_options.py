@@ -40,7 +40,7 @@ def request_options(target: Target) -> Iterator[RequestOption]:
 
 
 def ignored_fields(target: Target) -> Iterator[str]:
-    """What the host's server ignores whatever its options are, each with the release that mends it."""
+    """Yields what the host's server ignores whatever its options are, with the release that fixes each."""
     if not _has_grammars(target):
         yield f"JSON schemas (until {SINCE['grammars_with_drafts']})"
     if _drafts_in_model(target) and not target.host.penalties_with_drafts:

@@ -38,7 +38,7 @@ def _fraction(plan: Plan, needs: Memory, batch: int) -> float:
 
 
 def _sized(plan: Plan, tuner: Tuner) -> Plan:
-    """Gives up batch size until the goal's context fits, and then takes the longest that does."""
+    """Lowers the batch size until the goal's context fits, and then takes the longest context that does."""
     options, needs, request = plan.target.options, plan.memory, tuner.request
     goal = tuner.context_goal(plan.checkpoint)
     batch, tokens = _WITHOUT_A_GPU[0], request.context or _WITHOUT_A_GPU[1]
@@ -62,7 +62,7 @@ def _sized(plan: Plan, tuner: Tuner) -> Plan:
     tokens = max(length, batch * (options.draft_tokens + 1))
     if tokens <= options.max_num_tokens:
         return plan.with_options(max_seq_len=length, max_num_tokens=tokens)
-    return _sized(plan.with_options(max_num_tokens=tokens), tuner)  # The larger step leaves less.
+    return _sized(plan.with_options(max_num_tokens=tokens), tuner)  # The larger step leaves less memory.
 
 
 def _divisions(checkpoint: Checkpoint, target: Target, gpus: int, goal: Goal | None) -> Iterator[Options]:
@@ -93,7 +93,7 @@ def _drafting(
 
 
 def _tuned(plan: Plan, goal: Goal | None) -> Plan:
-    """As in NVIDIA's own files for this family, where the host has what they use."""
+    """Tunes a plan as NVIDIA's own option files for this family do, where the host has what they use."""
     target, options = plan.target, plan.target.options
     if goal is None or target.backend is not Backend.PYTORCH:
         return plan
@@ -105,7 +105,7 @@ def _tuned(plan: Plan, goal: Goal | None) -> Plan:
 
 
 def _with_snapshots(plan: Plan) -> Plan:
-    """A native host keeps them on the GPU. They get at most as much memory as the keys and values."""
+    """Spaces a native host's snapshots, which are on the GPU, to take no more memory than keys and values."""
     if not (runs_own_model(plan.target) and plan.reuses_prefixes):
         return plan
     tokens = -(-plan.state.nbytes // plan.with_options(block_reuse=False).memory.kv_per_token)
@@ -113,7 +113,10 @@ def _with_snapshots(plan: Plan) -> Plan:
 
 
 def _cache_types(plan: Plan, request: RecipeRequest) -> Iterator[Plan]:
-    """An FP8 cache costs accuracy, so unless the checkpoint asks for it, only throughput has it first."""
+    """Yields the KV cache types to try. FP8 costs accuracy, so only the throughput goal tries it first.
+
+    A checkpoint that asks for an FP8 cache keeps it.
+    """
     halved = plan.with_options(kv_dtype="fp8")
     if plan.fp8_kv_cache or not halved.fp8_kv_cache or why_no_fp8(halved) or plan.target.gpu is None:
         yield plan

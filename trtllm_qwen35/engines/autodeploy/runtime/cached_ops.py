@@ -91,7 +91,7 @@ def delta_rule(
         beta=b.sigmoid(),
         initial_state=torch.where(resumed[:, None, None, None], states[slots], 0),
         output_final_state=True,
-        cu_seqlens=starts.to(torch.long, copy=True),  # the kernels remember tensors, not their values
+        cu_seqlens=starts.to(torch.long, copy=True),  # the kernels cache by tensor, not by value
         use_qk_l2norm_in_kernel=True,
     )
     states[slots] = final.to(states.dtype)
@@ -108,7 +108,7 @@ def describe_batch(
     slot_idx: Tensor,
     page_size: int,
 ) -> list[Tensor]:
-    """`starts`, `slots` and `resumed`, for hosts that do not supply them."""
+    """Returns `starts`, `slots` and `resumed`, for hosts that do not supply them."""
     starts = torch.nn.functional.pad(seq_len.cumsum(0), (1, 0))
     # Host fault: rows that pad a CUDA graph get any slot outside the batch, which may be a waiting
     # request's. They get the spare one at the end instead.

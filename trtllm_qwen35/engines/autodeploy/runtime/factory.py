@@ -22,13 +22,14 @@ from .loading import load_humming_modules, load_planned
 from .model import Qwen35ForCausalLM
 
 NAME = "Qwen35ForCausalLM"
-# Of an `LLM`'s options, a factory is given little but `model_kwargs`. Ours travel under this key.
+# A factory gets few of an `LLM`'s options besides `model_kwargs`, so ours travel there under this key.
 OPTIONS_KEY = "trtllm_qwen35"
 
 
 class _ExportInfo(FullModelExportInfo):
     def _init_dynamic_shape_lookup(self) -> dict[str, Any]:
-        # Host fault: it demands a dynamic batch, and with max_batch_size 1 gives an example that has none.
+        # Host fault: it demands a dynamic batch dimension, but with max_batch_size 1 its example input has
+        # none.
         return {name: {0: Dim.AUTO, 1: Dim.DYNAMIC} for name in ("input_ids", "position_ids")}
 
 
@@ -43,7 +44,7 @@ class Qwen35Factory(AutoModelForCausalLMFactory):
         return self.plan.checkpoint.config.vocab_size
 
     def _load_quantization_config(self, fetched_dir: str) -> None:
-        """The plan decides. The host's reader would force float16, and rejects several formats."""
+        """Does nothing: the plan decides. The host's reader forces float16 and rejects several formats."""
 
     def _build_model(self, device: Any) -> torch.nn.Module:
         stop_on_errors(check_plan(self.plan), force=self.plan.target.switches.force)
@@ -58,7 +59,7 @@ class Qwen35Factory(AutoModelForCausalLMFactory):
             super().load_or_random_init(model, device, *args, **kwargs)
             load_humming_modules(
                 model, self.plan, torch.device(device)
-            )  # which have no shape until they load
+            )  # Humming's parameters have no shape until they load.
         else:
             load_planned(model, self.plan, torch.device(device))
 
@@ -66,10 +67,10 @@ class Qwen35Factory(AutoModelForCausalLMFactory):
         return attention_interface.CacheConfig(dtype=torch.float8_e4m3fn if self.plan.fp8_kv_cache else None)
 
     def get_cache_config_updates(self) -> dict[str, str]:
-        """What later hosts call instead."""
+        """Later hosts call this instead of `get_cache_config`."""
         return {"dtype": "fp8"} if self.plan.fp8_kv_cache else {}
 
     def init_tokenizer(self) -> Any:
-        """The host's default would run a checkpoint's code unasked."""
+        """Loads the tokenizer ourselves, because the host's default would run a checkpoint's code unasked."""
         given = {k: v for k, v in self.tokenizer_kwargs.items() if k != "trust_remote_code"}
         return load_tokenizer(Path(self.tokenizer), **given)

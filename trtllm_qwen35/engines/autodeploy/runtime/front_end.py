@@ -1,4 +1,4 @@
-"""In the process that makes the `LLM`: choose our model, refuse what can't work, fill in safe defaults."""
+"""Chooses our model, refuses what can't work and sets safe defaults, in the process that makes the `LLM`."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,13 +30,19 @@ _LARGEST_CACHE_SHARE = 0.8  # the host compiles the model after it has sized the
 
 
 def _chosen(given: Json, args: Any, name: str) -> Any:
-    """None if the user left it alone. `args` also has what the files in `yaml_extra` say."""
+    """Returns an option's value, or None if the user did not set it.
+
+    `args` includes the `yaml_extra` files.
+    """
     value = getattr(args, name)
     return value if given.get(name) is not None or value != LlmArgs.model_fields[name].default else None
 
 
 def _cache_settings(given: Json) -> Json:
-    """Only those that were set: the host's validation marks every one of them as set."""
+    """Returns the KV cache settings that the user gave.
+
+    The host's validation would mark all of them as set.
+    """
     cache = given.get("kv_cache_config") or {}
     return dict(cache) if isinstance(cache, dict) else {k: getattr(cache, k) for k in cache.model_fields_set}
 
@@ -59,7 +65,7 @@ def _host_findings(args: Any, plan: Plan) -> Iterator[Finding]:
 
 
 def _size_the_cache(given: Json, args: Any) -> None:
-    """Only early hosts have this option."""
+    """Sets a default for `free_mem_ratio`, an option that only early hosts have."""
     if "free_mem_ratio" in LlmArgs.model_fields and _chosen(given, args, "free_mem_ratio") is None:
         ratio = min(args.kv_cache_config.free_gpu_memory_fraction or 1, _LARGEST_CACHE_SHARE)
         given["free_mem_ratio"] = ratio
@@ -89,7 +95,7 @@ def _configure(llm: Any, folder: Path, given: Json) -> None:
 
 
 def check_and_configure(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> None:
-    """Comes before the host's validation, which copies options into its transforms' settings."""
+    """Runs before the host's validation, which copies options into its transforms' settings."""
     given = kwargs | dict(zip(("model", "tokenizer"), args, strict=False))
     folder = our_folder(given)
     if folder is None:
@@ -104,7 +110,10 @@ def check_and_configure(original: Callable[..., Any], llm: Any, *args: Any, **kw
 def refuse_long_prompt(
     original: Callable[..., Any], llm: Any, prompt_len: int, *args: Any, **kwargs: Any
 ) -> Any:
-    """The host checks this for its PyTorch backend only, and its scheduler can't place such a prompt."""
+    """Refuses a prompt that does not fit in one step, which the host's scheduler could never place.
+
+    The host checks this for its PyTorch backend only.
+    """
     if model := our_model(llm):
         options = model.plan.target.options
         if not options.chunked_prefill and prompt_len > options.max_num_tokens:

@@ -32,12 +32,15 @@ def _weight(stored: Format, dtype: torch.dtype, *shape: int) -> nn.Parameter:
 
 
 def _swizzled(scales: Tensor) -> Tensor:
-    """The kernels' layout of group scales: flat, in padded tiles of 128 rows and 4 groups."""
+    """Returns group scales in the kernels' layout: flat, in padded tiles of 128 rows and 4 groups."""
     return torch.ops.trtllm.block_scale_interleave(scales.view(torch.uint8).contiguous())
 
 
 def _op_scales(stored: Format, inputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """ModelOpt's two scales as the op takes them. NVFP4's multiplies its inputs, and then its outputs."""
+    """Converts ModelOpt's input and weight scales to the two that the op takes.
+
+    The NVFP4 op multiplies its inputs by the first and its outputs by the second.
+    """
     return (1 / inputs, inputs * weights) if stored is NVFP4 else (inputs, weights)
 
 
@@ -86,7 +89,7 @@ def linear_tensors(plan: Plan, module: ModuleSpec, reader: Reader, device: torch
 
 
 def _expert_scales(module: ModuleSpec) -> Iterator[nn.Parameter]:
-    """In the fused kernel's order."""
+    """Yields the experts' unfilled scale parameters, in the order in which the fused kernel takes them."""
     (width, hidden), count = module.shapes[0], module.copies
     if module.runs_as is FP8_TENSOR:
         yield from (unfilled(count), unfilled(), unfilled(count), unfilled())
@@ -109,7 +112,10 @@ class HostExperts(nn.Module):
 
 
 def _stacked(gemms: list[list[Operands]], name: str, device: torch.device) -> Tensor:
-    """Each expert's parts, one after the other. Only one part at a time is anywhere but in the result."""
+    """Stacks the experts' tensors `name`, with each expert's parts joined by rows.
+
+    The parts are copied straight into the result, one at a time, with no intermediate stack.
+    """
     first = gemms[0][0][name]
     shape = (len(gemms), len(gemms[0]), *first.shape)
     result = torch.empty(shape, dtype=first.dtype, device=device)

@@ -24,7 +24,7 @@ class Output(NamedTuple):
 
 
 class Norm(nn.Module):
-    """The weight is float32, so that the 1 which the loader adds to most of them costs no precision."""
+    """An RMSNorm with a float32 weight, so that the 1 which the loader adds to most costs no precision."""
 
     def __init__(self, width: int, config: TextConfig) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ def _module_for(module: ModuleSpec, dtype: torch.dtype) -> nn.Module:
 
 
 class _Block(nn.Module):
-    """Has a child for each module of the plan that is directly under its name."""
+    """A module with a child for each of the plan's modules that lies directly under its name."""
 
     def __init__(self, plan: Plan, name: str) -> None:
         super().__init__()
@@ -68,7 +68,8 @@ class Attention(_Block):
         q, gate = self.project("q_proj", x).unflatten(2, (-1, 2 * width)).chunk(2, dim=3)
         k, v = (self.project(leaf, x).unflatten(2, (-1, width)) for leaf in ("k_proj", "v_proj"))
         q, k = self.q_norm(q), self.k_norm(k)
-        # Contiguous, because the op that replaces this one for 16-bit models takes views of them.
+        # They must be contiguous, because the op that replaces this one for 16-bit models takes views of
+        # them.
         heads = (q[..., :rope_dim].contiguous(), k[..., :rope_dim].contiguous())
         q_rotated, k_rotated = host.torch_rope_with_explicit_cos_sin(*heads, cos, sin, 2)
         q, k = torch.cat((q_rotated, q[..., rope_dim:]), 3), torch.cat((k_rotated, k[..., rope_dim:]), 3)

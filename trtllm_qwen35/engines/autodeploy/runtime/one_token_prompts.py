@@ -13,7 +13,7 @@ from . import ops
 
 
 def _put_one_token_prompts_last(scheduled_requests: Any) -> None:
-    """In place, because the sampler finds each request's logits by this order."""
+    """Sorts the requests in place, because the sampler finds each request's logits by this order."""
     scheduled_requests.context_requests.sort(key=lambda request: request.context_chunk_size == 1)
 
 

@@ -11,7 +11,7 @@ from ....formats import nvfp4
 
 
 def uses_hosts_ops() -> bool:
-    """The host's gated-delta op keeps a float32 state from the release in which it takes `A_log`."""
+    """Whether the host's gated-delta op keeps a float32 state. It does in releases where it takes `A_log`."""
     op = getattr(torch.ops.auto_deploy, "torch_gated_delta_rule", None)
     return op is not None and any(argument.name == "A_log" for argument in op.default._schema.arguments)
 
@@ -21,7 +21,7 @@ def log_decay(a: Tensor, A_log: Tensor, dt_bias: Tensor) -> Tensor:
 
 
 def unit_heads(x: Tensor, heads: int) -> Tensor:
-    """Queries or keys of length 1, one for each of `heads` value heads."""
+    """Returns L2-normalized queries or keys, repeated so that each of `heads` value heads has one."""
     wide = x.float()
     unit = (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + 1e-6)).to(x.dtype)
     return unit.repeat_interleave(heads // x.shape[2], dim=2)
@@ -54,10 +54,10 @@ def delta_rule(
 def experts(
     x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, up_gate: Tensor, down: Tensor, scales: list[Tensor]
 ) -> Tensor:
-    """The host's fused kernel, called as its PyTorch backend calls it.
+    """Runs the host's fused MoE kernel, called as its PyTorch backend calls it.
 
-    AutoDeploy's own ops take each expert's tensors apart, which for a large model are 100,000 graph
-    inputs, and on 1.2.0rc1 they run quantized experts one by one.
+    AutoDeploy's own ops take each expert's tensors separately, which makes 100,000 graph inputs for a large
+    model, and on 1.2.0rc1 they run quantized experts one by one.
     """
     rows, more = x.reshape(-1, x.shape[-1]).contiguous(), {}
     if up_gate.dtype == torch.float8_e4m3fn:

@@ -16,7 +16,7 @@ def magnitude(config: TextConfig) -> float:
 
 
 def frequencies(config: TextConfig) -> torch.Tensor:
-    """One for each rotated channel: the second half repeats the first."""
+    """Returns a frequency for each rotated channel. The second half repeats the first."""
     size, yarn = width(config), dict(config.yarn)
     pairs = torch.arange(size // 2, dtype=torch.float32, device="cpu")
     result = 1 / config.rope_theta ** (2 * pairs / size)

@@ -23,7 +23,7 @@ def _per_slot(*shape: int, dtype: torch.dtype) -> Any:
 
     class ZeroedState(attention_interface.StateResourceHandler):
         def allocate(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-            """A NaN in unwritten memory would survive our reset, which multiplies by zero."""
+            """Zeroes the state: a NaN in unwritten memory would survive our reset, a multiply by zero."""
             return super().allocate(*args, **kwargs).zero_()
 
     return ZeroedState(*shape, dtype=dtype)
@@ -34,14 +34,14 @@ def _example(node: Node, index: int) -> torch.Tensor:
 
 
 class _Descriptor(attention_interface.AttentionDescriptor):
-    """No state has `cache` in its name: the host would count it as pages, or resize it."""
+    """Describes a stateful op. No state may have `cache` in its name, or the host would page or resize it."""
 
     name: str
     tensors: int
 
     @classmethod
     def is_paged(cls) -> bool:
-        return True  # which only says that it can run beside paged attention
+        return True  # This only says that the op can run beside paged attention.
 
     @classmethod
     def get_attention_layout(cls) -> str:

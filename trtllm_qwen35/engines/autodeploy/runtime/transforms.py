@@ -28,7 +28,7 @@ class CacheDeltaRule(InsertCachedAttention):
 
 
 class RequireCaches(BaseTransform):
-    """A stateless op gives a right first token and wrong ones after it, with no error."""
+    """Refuses a graph with a stateless op left in it, which silently gets all but the first token wrong."""
 
     def _apply(self, gm: Any, caches: Any, factory: Any, *context: Any) -> tuple[Any, Any]:
         called = {str(node.target).removesuffix(".default") for node in gm.graph.nodes}
@@ -47,7 +47,10 @@ STEPS = {
 
 
 def add_steps(original: Callable[..., Any], optimizer: Any, config: dict[str, Any]) -> Any:
-    """Within a stage, steps run in the order of this dict, and options can only append to it."""
+    """Inserts our steps ahead of `initialize_cache`.
+
+    Within a stage, steps run in the order of the `config` dict, and options can only append to it.
+    """
     if not isinstance(optimizer.factory, Qwen35Factory):
         return original(optimizer, config)
     steps = ["qwen35_require_caches"] if ops.uses_hosts_ops() else STEPS

@@ -39,7 +39,7 @@ def _for_drafts(draft_heads: list[int]) -> contextlib.AbstractContextManager[Non
     wrappers: dict[str, Wrapper] = {
         "MambaCacheManager.__init__": _without_snapshots,
         "KVCacheManager.__init__": functools.partial(_with_draft_heads, draft_heads),
-        "get_num_spec_layers": lambda _original, _config: 0,  # The mask has them.
+        "get_num_spec_layers": lambda _original, _config: 0,  # The layer mask has them already.
     }
     return wrapping(wrappers)
 

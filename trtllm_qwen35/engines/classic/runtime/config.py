@@ -50,7 +50,7 @@ def _pretrained_config(checkpoint: Checkpoint, overrides: Json | None) -> Qwen35
         "max_position_embeddings": text.longest_context,  # the rows of the host's table of angles
         "hidden_act": "silu",
         "attention_bias": False,
-        "num_nextn_predict_layers": 1,  # the MTP head's, which the host then runs for each draft token
+        "num_nextn_predict_layers": 1,  # The host runs the MTP head's one layer for each draft token.
         "full_attention_interval": text.full_attention_interval,
         "eos_token_id": list(checkpoint.configured_stops),
         "dtype": getattr(torch, model_dtype(text, _requested_dtype(overrides))),
@@ -60,7 +60,8 @@ def _pretrained_config(checkpoint: Checkpoint, overrides: Json | None) -> Qwen35
         "rejected_modules": [],
     }
     config = Qwen35HostConfig()
-    # Not as keywords: Transformers 5 would rewrite the RoPE settings into a form the host can't read.
+    # These are not passed as keywords, because Transformers 5 would rewrite the RoPE settings into a form
+    # that the host can't read.
     for key, value in settings.items():
         setattr(config, key, value)
     return config
@@ -79,8 +80,9 @@ def read_model_config(
     settings = {key: value for key, value in kwargs.items() if key in fields}
     if settings.get("moe_backend") == "AUTO":
         settings["moe_backend"] = cls.resolve_moe_backend("AUTO", QWEN3_NEXT)
-    # No global algorithm: the model gives each module its own, from the plan. Nor one for the KV
-    # cache, which no option could then turn off: the front end asks for that where it works.
+    # The quant config names no global algorithm, since the model gives each module its own from the plan. It
+    # names none for the KV cache either, because no option could then turn that off. The front end asks for
+    # an FP8 KV cache where it works.
     config = cls(
         pretrained_config=_pretrained_config(checkpoint, overrides), quant_config=QuantConfig(), **settings
     )
@@ -102,7 +104,7 @@ class ConfigLoader(HfConfigLoader):
 
 
 def copy_with(model_config: Any, **changes: Any) -> Any:
-    """A shallow copy of a frozen `ModelConfig`. It shares `extra_attrs`, where layers enrol."""
+    """Returns a shallow copy of a frozen `ModelConfig`. It shares `extra_attrs`, where layers register."""
     result = copy.copy(model_config)
     vars(result).update(changes)
     return result
@@ -131,7 +133,7 @@ def plan_for(model_config: Any) -> Plan:
 
 
 def verify_config(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
-    """A worker's last step before it builds the model, which it does with no real tensors."""
+    """Checks the plan and its kernels. This is a worker's last step before it builds the tensorless model."""
     model_config = original(loader, *args, **kwargs)
     if isinstance(model_config.pretrained_config, Qwen35HostConfig):
         plan = plan_for(model_config)

@@ -1,4 +1,4 @@
-"""In the process that makes the `LLM`: refuse what can't work, and fill in safe defaults."""
+"""Refuses what can't work and fills in safe defaults, in the process that makes the `LLM`."""
 
 import copy
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from .reuse.cached_tokens import pass_on_cached_tokens
 
 
 def read_quantization(original: Callable[..., Any], loader: Any) -> Any:
-    """The host's reader rejects several of ModelOpt's labels, and its result only informs."""
+    """Skips the host's reader, which rejects several of ModelOpt's labels and is only informational."""
     if loader.llm_args.backend != "pytorch" or not qwen3_5_folder(loader._model_dir):
         return original(loader)
     return False
@@ -37,7 +37,10 @@ def forget_unset_flags(original: Callable[..., Any], from_flags: Any, *args: Any
 
 
 def _takes_our_loader(args: Any) -> bool:
-    """Without it the workers do not learn our options, and so can't reuse prefixes."""
+    """Whether our checkpoint loader can be used.
+
+    Without it, workers lack our options and reuse no prefixes.
+    """
     return args.checkpoint_loader is None and args.checkpoint_format == "HF"
 
 
@@ -67,7 +70,7 @@ def check_and_configure(original: Callable[..., Any], llm: Any) -> None:
     folder = qwen3_5_folder(llm._hf_model_dir) if args.backend == "pytorch" else None
     if folder is None:
         return
-    download_draft(args)  # for a model that has only now been downloaded
+    download_draft(args)  # The first call skips a model that has only now been downloaded.
     checkpoint = cached_checkpoint(folder, getattr(args, "model_kwargs", None))
     arguments = Arguments(args, {} if _takes_our_loader(args) else dict([front_end.NO_HOSTS_REUSE]))
     plan, findings = front_end.plan_here(checkpoint, Backend.PYTORCH, arguments)

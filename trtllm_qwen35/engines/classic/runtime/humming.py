@@ -12,14 +12,17 @@ from ....weights.packed import ExpertShard
 
 
 class HummingMethod(UnquantizedLinearMethod):
-    """To the host, such a linear is unquantized: it takes and gives the model's dtype."""
+    """Runs a linear on Humming. The host sees it as unquantized: it takes and gives the model's dtype."""
 
     def apply(self, module: Any, input: Tensor, bias: None, *_: Any, **__: Any) -> Tensor:
         return module.humming(input)
 
 
 def use_humming(linear: Any, packed: nn.Module) -> None:
-    """For a `Linear` or an `LMHead`. The host reads the dtype and device of their `weight`."""
+    """Makes a `Linear` or `LMHead` run `packed`.
+
+    The host still reads the dtype and device of its `weight`.
+    """
     linear.humming = packed
     linear.weight = nn.Parameter(torch.empty(0, dtype=linear.dtype), requires_grad=False)
     linear.register_parameter("bias", None)
@@ -27,7 +30,7 @@ def use_humming(linear: Any, packed: nn.Module) -> None:
 
 
 class RoutedExperts(nn.Module):
-    """Built and called as the host's `create_moe` and its result are. The block sums over the ranks."""
+    """Humming's experts, built and called like the host's `create_moe`. The MoE block sums over the ranks."""
 
     def __init__(self, spec: ModuleSpec, *, routing_method: Any, model_config: Any, **_: Any) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""In the process that makes the `LLM`: turns a request's images and video into what the workers take."""
+"""Turns a request's images and video into what the workers take, in the process that makes the `LLM`."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,10 @@ MEDIA = "qwen35_media"
 
 
 def mrope_config(positions: torch.Tensor) -> dict[str, torch.Tensor]:
-    """From [3, tokens]. A generated token's position is its index plus the delta."""
+    """Builds the host's mRoPE config from `[3, tokens]` positions.
+
+    A generated token's position is its index plus the delta.
+    """
     delta = int(positions.max()) + 1 - positions.shape[1] if positions.numel() else 0
     return {
         "mrope_position_ids": positions[:, None].int(),
@@ -23,7 +26,7 @@ def mrope_config(positions: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 class InputProcessor:
-    """No subclass of `DefaultInputProcessor`: the host takes those for text-only."""
+    """This is no subclass of `DefaultInputProcessor`, because the host takes those for text-only."""
 
     # Hashes serve only block reuse, which this model can't have.
     multimodal_hashing_supported = False

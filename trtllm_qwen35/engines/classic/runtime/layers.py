@@ -46,7 +46,7 @@ class LinearAttentionLayer(Qwen3NextLinearDecoderLayer):
 
 
 class Attention(Qwen3NextAttention):
-    """Once it is fused, the host takes it for attention without a gate, and our overrides supply that."""
+    """Gated attention. Once it is fused, the host treats it as ungated, and our overrides apply the gate."""
 
     is_fused = False
 
@@ -95,7 +95,7 @@ class Attention(Qwen3NextAttention):
 
 
 def _prompts_only(step: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of the host's `forward_extend`, for the same step without its decodes."""
+    """Returns the keywords of the host's `forward_extend` for the same step without its decodes."""
     prompts, tokens = step["num_prefill"], step["num_prefill_tokens"]
     lengths = dict.fromkeys(("mixed_qkv", "a", "b", "z"), tokens)
     lengths |= {"cache_indices": prompts, "query_start_loc": prompts + 1, "query_start_loc_long": prompts + 1}
@@ -174,10 +174,10 @@ class GatedDeltaNet(Qwen3NextGatedDeltaNet):
     def fix_query_key_value_ordering(
         self, mixed_qkvz: torch.Tensor, mixed_ba: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        """Splits the projections where the host's fused kernel can't, as for 3 value heads a key head.
+        """Splits the projections where the host's fused kernel can't, as with 3 value heads per key head.
 
-        Host faults: later releases `view` strided slices, which raises, and with one key head a
-        rank 1.2.0rc1 hands its gating kernel a strided `a`, which that reads as contiguous.
+        Host faults: later releases `view` strided slices, which raises. And with one key head per rank,
+        1.2.0rc1 passes a strided `a` to its gating kernel, which reads it as contiguous.
         """
         by_key_head = (self.num_k_heads // self.attn_tp_size, -1)
         values = self.value_dim // self.num_k_heads

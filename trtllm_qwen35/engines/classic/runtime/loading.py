@@ -57,7 +57,7 @@ class _Loader:
         self.rank, self.ranks = model.model_config.mapping.tp_rank, plan.target.options.tp_size
 
     def is_here(self, module_name: str) -> bool:
-        """The host takes the parameters away from the modules of other pipeline stages."""
+        """Whether a module is on this pipeline stage. The host strips the parameters of the others."""
         return next(self.model.get_submodule(module_name).parameters(), None) is not None
 
     def _experts(self, spec: ModuleSpec) -> dict[str, torch.Tensor]:
@@ -79,7 +79,7 @@ class _Loader:
             module.load_weights([self._experts(spec)])
             return
         parts = linear_operands(self.plan, spec, self.reader, self.dtype)
-        if scales_at_run_time(spec):  # the host insists on one, and each forward pass replaces it
+        if scales_at_run_time(spec):  # The host insists on an input scale. Each forward pass replaces it.
             parts = [part | {"input_scale": torch.tensor(1.0)} for part in parts]
         module.load_weights(parts)
         if spec.output_factors:
@@ -90,7 +90,7 @@ class _Loader:
         module, tensor = self.model.get_submodule(owner), read_plain(stored, self.reader)
         if owner.endswith("conv1d"):
             tensor = repack.convolution_by_rank(self.plan.checkpoint.config, tensor, self.ranks)
-        if leaf != "weight":  # A_log and dt_bias, which have one value a head
+        if leaf != "weight":  # These are A_log and dt_bias, which have one value per head.
             getattr(module, leaf).copy_(tensor.chunk(self.ranks)[self.rank])
         elif hasattr(module, "load_weights"):
             module.load_weights([{"weight": tensor}])

@@ -62,7 +62,7 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         config = copy.copy(model_config.pretrained_config)
         config.architectures = [QWEN3_NEXT]
         model_config = copy_with(model_config, pretrained_config=config, skip_create_weights_in_init=True)
-        # Layers enrol in tables here, and refuse to enrol twice.
+        # Layers register themselves in these tables, and refuse to register twice.
         model_config.extra_attrs = {
             k: v for k, v in model_config.extra_attrs.items() if not k.endswith("_layers")
         }
@@ -86,8 +86,8 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         self.qwen35_vocab_size = config.vocab_size
         self.speculation = self._set_up_speculation()
         for layer in (*self.model.layers, *(self.mtp.layers if plan.loads_mtp else ())):
-            # Each block sums its own output over the ranks. Fusion would leave that to the next
-            # norm's kernel, which also takes the weight for w where Qwen3.5 stores w - 1.
+            # Each block all-reduces its own output. Fusion would leave that to the next norm's kernel, which
+            # also multiplies by the stored weight as it is, whereas Qwen3.5 stores w - 1.
             layer.fusion_config.PRE_MOE_FUSION = layer.fusion_config.POST_MOE_FUSION = False
             layer.disable_attn_allreduce = model_config.mapping.tp_size == 1
         for module in plan.modules:
@@ -109,7 +109,10 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         return methods.OneModelSpeculator(self)
 
     def local_modules(self, kind: type) -> list[Any]:
-        """Leaves out the modules of other pipeline stages, which the host keeps without their weights."""
+        """Returns this pipeline stage's modules of a kind.
+
+        The host keeps the others without their weights.
+        """
         found = (module for module in self.modules() if isinstance(module, kind))
         return [module for module in found if not getattr(module, "_weights_removed", False)]
 
@@ -127,7 +130,8 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         eagle3.load_draft(self, weights)
 
     def post_load_weights(self) -> None:
-        if not self.loaded:  # `load_format: dummy` fills parameters, and these have no shape until they load
+        # `load_format: dummy` only fills parameters, and Humming's have no shape until they load.
+        if not self.loaded:
             load_modules(self, self.plan, self.plan.modules_of(Provider.HUMMING))
         # Each layer applies the next one's input norm. Hosts link them at different moments.
         layers = self.model.layers

@@ -30,7 +30,10 @@ def quant_config_for(module: ModuleSpec, overall: Any) -> Any:
 
 
 def scales_at_run_time(module: ModuleSpec) -> bool:
-    """The host does this itself for FP8, but not for NVFP4."""
+    """Whether we must compute the activation scale at run time.
+
+    The host does so for FP8, but not for NVFP4.
+    """
     return module.runs_as is NVFP4 and module.input_scale is None
 
 
@@ -46,13 +49,14 @@ def _scale_activations(linear: Any, inputs: tuple[torch.Tensor, ...]) -> None:
 
 
 def configure_linear(linear: Any, module: ModuleSpec, overall: Any) -> None:
-    """Call before the linear creates its weights."""
+    """Gives a linear its quant config and hooks. Call this before the linear creates its weights."""
     if module.runs_as is not PLAIN:
         linear.quant_config = quant_config_for(module, overall)
     if module.runs_as is FP8_BLOCK:
         linear.disable_deep_gemm = True  # DeepGEMM needs scales rounded to powers of two
     if module.runs_as is INT4:
-        from .int4 import int4_method  # here, so that a host without that kernel serves the other formats
+        # It is imported here, so that a host without that kernel still serves the other formats.
+        from .int4 import int4_method
 
         linear.get_quant_method = int4_method
     if module.output_factors:

@@ -58,7 +58,10 @@ def _joined(views: Sequence[Tensor]) -> Tensor:
 
 
 class RecurrentState:
-    """The host builds its cache twice, and each one gets its own."""
+    """The layers' access to the host's cache.
+
+    The host builds that cache twice, and each gets one of these.
+    """
 
     replay: Replay
 
@@ -75,11 +78,10 @@ class RecurrentState:
         )
 
     def _skip_padding(self, _original: Any, request_size: int, padding_size: int) -> None:
-        """Host fault: short of free slots, rows that pad a CUDA graph take those of requests outside the
-        batch.
+        """Host fault: short of free slots, it gives a CUDA graph's padding rows other requests' slots.
 
-        One of them may be between two chunks of its prompt. Both decode kernels skip a row with
-        `PAD_SLOT_ID`.
+        Such a request is outside the batch, and may be between two chunks of its prompt. We give the rows
+        `PAD_SLOT_ID`, which both decode kernels skip.
         """
         self._cache.get_state_indices()[request_size : request_size + padding_size].fill_(PAD_SLOT_ID)
 
@@ -127,7 +129,7 @@ class RecurrentState:
             live.copy_(kept, non_blocking=True)
 
     def allow_drafts(self, sequences: int, tokens: int) -> None:
-        """`tokens` is what a request has in a step: its last token, and then its draft."""
+        """Allocates the replay buffers. `tokens` counts a request's last token and its draft tokens."""
         self.replay = Replay(self.spec, sequences, tokens, self.of_layer(self._layers[0])[0])
         # The host would commit from a copy of the state for each draft token.
         wrap_instance(self._cache, "MambaHybridCacheManager.update_mamba_states", lambda *_, **__: None)
@@ -141,7 +143,10 @@ class RecurrentState:
         return self.replay.updates(self._layers.index(layer))
 
     def of_all_layers(self) -> Pools:
-        """The host allocates each kind of state as one tensor, and gives out only a layer's view of it."""
+        """Returns all layers' pools.
+
+        The host allocates each as one tensor, but gives out only layer views.
+        """
         windows, states = (_joined(views) for views in zip(*map(self.of_layer, self._layers), strict=True))
         return windows, states
 

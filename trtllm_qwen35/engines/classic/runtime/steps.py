@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 
 def upload(buffer: torch.Tensor, values: torch.Tensor) -> None:
-    """Into the first rows of a buffer that CUDA graphs read, without a wait for the device."""
+    """Copies `values` into the first rows of a buffer that CUDA graphs read, with no wait for the device."""
     buffer[: len(values)].copy_(values.pin_memory(), non_blocking=True)
 
 
@@ -34,7 +34,7 @@ def _prepare(original: Callable[..., Any], engine: Any, scheduled: Any, *args: A
 
 @functools.cache
 def _adapt_engine() -> None:
-    """Not at registration, so that without vision or speculation no step of any model passes through us."""
+    """Wraps the engine on first use, so that without vision or speculation no step passes through us."""
     wrap_in_process("PyTorchModelEngine._prepare_tp_inputs", _prepare)
 
 

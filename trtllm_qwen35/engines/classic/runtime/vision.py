@@ -21,7 +21,7 @@ Placed = tuple[torch.Tensor, torch.Tensor]
 
 
 class InterleavedRope(MRotaryEmbedding):
-    """1.2.0rc1 gives each axis one run of frequencies. Qwen3.5's take turns."""
+    """Qwen3.5's mRoPE, whose axes take turns by frequency. 1.2.0rc1 gives each axis one contiguous run."""
 
     def __init__(self, plain: Any, axes: Sequence[int]) -> None:
         sections = [axes.count(axis) for axis in range(3)]
@@ -34,7 +34,7 @@ class InterleavedRope(MRotaryEmbedding):
 
 
 def _offsets(request: Any, length: int, is_prompt: bool) -> torch.Tensor:
-    """`[length, 3]`: what each token's three positions have beyond its index."""
+    """Returns `[length, 3]`: each token's three mRoPE positions minus its index."""
     mrope = (request.py_multimodal_data or {}).get("mrope_config")
     if mrope is None:
         return torch.zeros(length, 3, dtype=torch.int32)
@@ -47,7 +47,7 @@ def _offsets(request: Any, length: int, is_prompt: bool) -> torch.Tensor:
 
 
 def _with_offsets(indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """`[3, 1, tokens]`."""
+    """Returns the mRoPE positions, `[3, 1, tokens]`: each token's index plus its offsets."""
     return (indices.flatten() + offsets[: indices.numel()].T)[:, None]
 
 
@@ -75,7 +75,7 @@ class Qwen35WithVision(Qwen35ForCausalLM):
 
     def post_load_weights(self) -> None:
         super().post_load_weights()
-        # For each token of a step, and for each sequence's last token.
+        # One buffer has the offsets of each token of a step, and one those of each sequence's last token.
         self._token_offsets, self._last_offsets = torch.zeros(
             2, self.model_config.max_num_tokens, 3, dtype=torch.int32, device=current_device()
         )
@@ -90,18 +90,24 @@ class Qwen35WithVision(Qwen35ForCausalLM):
         upload(self._last_offsets, torch.stack([sequence[-1] for sequence in offsets]))
 
     def _note_media(self, step: Step) -> None:
-        """The host's own list leaves out the prompts that have none, so it can't be matched to rows."""
+        """Notes each prompt's media.
+
+        The host's list omits text-only prompts, so it does not match the rows.
+        """
         self._step_media = [(prompt.py_multimodal_data or {}).get(MEDIA) for prompt in step.prompts]
 
     def _media_between(self, media: dict[str, Any], begin: int, end: int) -> Placed:
-        """The tower runs once, however the prompt is cut."""
+        """Returns the media in tokens `begin` to `end`.
+
+        The tower runs once, however the prompt is chunked.
+        """
         if "embeddings" not in media:
             media["embeddings"] = embed_media(self.visual, media["patches"], media["grids"])
         first, last = torch.searchsorted(media["rows"], torch.tensor([begin, end])).tolist()
         return media["rows"][first:last] - begin, media["embeddings"][first:last]
 
     def _find_media(self, metadata: Any) -> tuple[list[Placed], list[Placed]]:
-        """Among the step's tokens, and among the tokens that follow each of them, which an MTP head reads."""
+        """Returns the media among the step's tokens, and among those one later, which an MTP head reads."""
         here: list[Placed] = []
         following: list[Placed] = []
         offset = 0
@@ -138,7 +144,10 @@ class Qwen35WithVision(Qwen35ForCausalLM):
         return args, kwargs | changes
 
     def _place_media_in_the_draft(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Its first pass has the step's tokens, and later ones a token for each sequence."""
+        """Gives the MTP head its inputs.
+
+        Its first pass has the step's tokens; later ones, one per sequence.
+        """
         media, self._first_draft_pass = self._first_draft_pass, None
         offsets = self._last_offsets if media is None else self._token_offsets
         return args, kwargs | {

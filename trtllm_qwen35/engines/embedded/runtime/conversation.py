@@ -20,9 +20,9 @@ def forward(model: Any, tokens: list[int], cache: Any, **options: Any) -> Any:
 
 @torch.inference_mode()
 def continues_prompts(model: Any) -> bool:
-    """Older releases of Transformers drop the recurrent state when a step has more than one token.
+    """Whether Transformers can continue from a recurrent state with several tokens in one step.
 
-    The first layer's output then does not depend on the earlier tokens.
+    Older releases drop the state then, so the first layer's output does not depend on the earlier tokens.
     """
     caches = [forward(model, [token] * 4, None).past_key_values for token in (0, 1)]
     if model.config.layer_types[0] != LINEAR_ATTENTION or not hasattr(caches[0], "layers"):
@@ -45,7 +45,7 @@ class Conversation:
         self._cache = None
 
     def _save(self, row: int) -> None:
-        """As bytes, a snapshot takes the CPU's memory, and each tensor returns to its own device."""
+        """Saves a snapshot as bytes: it takes CPU memory, and each tensor is restored to its own device."""
         layers = {index: layer for index, layer in enumerate(self._cache.layers) if self._is_linear[index]}
         torch.save(layers, stream := io.BytesIO())
         self._snapshots[row] = stream.getvalue()

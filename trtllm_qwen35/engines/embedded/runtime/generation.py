@@ -66,7 +66,7 @@ def _read_prompt(model: Any, generation: Generation, conversation: Conversation 
 def generate(
     model: Any, generation: Generation, vocabulary: VocabularySource, conversation: Conversation | None = None
 ) -> Iterator[Output]:
-    """Ends with a stop token, or after `max_tokens`. Calls on one model must not overlap."""
+    """Yields outputs until a stop token or `max_tokens`. Calls on one model must not overlap."""
     sampler = _ReplySampler(generation.sampling, generation.prompt.token_ids, vocabulary)
     with (generation.prompt.media or contextlib.nullcontext)():
         output, reused = _read_prompt(model, generation, conversation)

@@ -41,7 +41,7 @@ class Interleaved(nn.Module):
 
 
 class Qwen3NextMoeBlock(nn.Module):
-    """In place of Transformers 4.57's block, which calls its experts one by one."""
+    """Replaces Transformers 4.57's MoE block, which calls its experts one by one."""
 
     def __init__(self, block: Any, experts: nn.Module) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class WeightLoader:
         return linear
 
     def _module(self, spec: ModuleSpec, name: str) -> nn.Module:
-        """For a module that is to be the model's submodule `name`."""
+        """Builds the module that will be the model's submodule `name`, and adds its tensors to the state."""
         if spec.kernel.keeps_packed:
             module = self._packed_module(spec)
             self.state |= module.state_dict(prefix=f"{name}.")
@@ -110,7 +110,7 @@ class WeightLoader:
             self.state |= {f"{part.name}.weight": self._decoded(part) for part in spec.parts}
 
     def _load_fused(self, stem: str, specs: dict[str, ModuleSpec]) -> None:
-        """Takes the projections that it fuses out of `modules`."""
+        """Loads Qwen3-Next's fused input projections, and removes their parts from `specs`."""
         for fused, leaves, pack in _FUSED:
             name, pair = f"{stem}{fused}", [specs.pop(f"{stem}{leaf}") for leaf in leaves]
             interleave = functools.partial(pack, self.plan.checkpoint.config)

@@ -34,7 +34,7 @@ def require_transformers() -> None:
 
 
 def skeleton(config: TextConfig, dtype: torch.dtype, plain_operations: bool = False) -> Any:
-    """The model without weights: Qwen3.5 itself, or under Transformers 4.57 the equal Qwen3-Next."""
+    """Returns the model without weights: Qwen3.5, or under Transformers 4.57 the equivalent Qwen3-Next."""
     family = "Qwen3_5Moe" if config.num_experts else "Qwen3_5"
     if hasattr(transformers, f"{family}ForCausalLM"):
         rope = config.rope_parameters()
@@ -45,11 +45,11 @@ def skeleton(config: TextConfig, dtype: torch.dtype, plain_operations: bool = Fa
     model_class, options = getattr(transformers, f"{family}ForCausalLM"), {}
     if plain_operations and (modeling := inspect.getmodule(model_class)):
         use_plain_operations(modeling)
-        if hasattr(settings, "_experts_implementation"):  # the default is a grouped product in BF16
+        if hasattr(settings, "_experts_implementation"):  # the default is a grouped GEMM in BF16
             options["experts_implementation"] = "eager"
     with torch.device("meta"):
         model = model_class._from_config(settings, dtype=dtype, **options)
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # computed, not loaded
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # It is computed, not loaded.
     return model
 
 

@@ -65,7 +65,7 @@ def place(plan: Plan, devices: Devices) -> Placement:
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    """Caches stay as they are: each layer's part is made where its first states are."""
+    """Moves nested tensors to `device`. Caches stay: each layer's part is made where its first states are."""
     if type(value) in (tuple, list):
         return type(value)(_moved(item, device) for item in value)
     if type(value) is dict:

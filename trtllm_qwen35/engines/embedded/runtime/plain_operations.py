@@ -15,15 +15,19 @@ _DISPATCHERS = (
 
 
 def _undecorated(function: Any) -> Any:
-    if hasattr(function, "forward"):  # the `kernels` package makes it a module, which keeps it in a closure
+    # The `kernels` package wraps the function in a module, which keeps it in a closure.
+    if hasattr(function, "forward"):
         function = inspect.getclosurevars(function.forward).nonlocals.get("func", function)
     return inspect.unwrap(function)
 
 
 def use_plain_operations(modeling: ModuleType) -> None:
-    """For the whole process, and before a model is built from this module."""
+    """Switches off the fast paths for the whole process.
+
+    Call this before a model is built from `modeling`.
+    """
     names = vars(modeling)
-    if "FusedRMSNormGated" in names:  # layers choose, when built, whichever of these was imported
+    if "FusedRMSNormGated" in names:  # When a layer is built, it chooses whichever of these was imported.
         names.update(dict.fromkeys(_OPTIONAL_KERNELS))
-    else:  # later, decorators put the kernel in front of each PyTorch function
+    else:  # In later releases, decorators put the kernel in front of each PyTorch function.
         names.update({name: _undecorated(names[name]) for name in _DISPATCHERS if name in names})

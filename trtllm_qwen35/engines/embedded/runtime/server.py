@@ -33,7 +33,7 @@ def require_packages() -> None:
 
 
 def _check_address(host: str, port: int) -> None:
-    """The server would find out only after the weights have loaded."""
+    """Refuses an unavailable address now. The server would find out only after the weights have loaded."""
     failures: list[OSError] = []
     addresses = []
     try:

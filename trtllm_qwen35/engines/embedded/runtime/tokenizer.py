@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, with its chat template run on a clock.
+"""A checkpoint's tokenizer, whose chat template runs under a time limit.
 
 Transformers has a sandbox for templates, but would let one loop for ever.
 """
@@ -16,7 +16,7 @@ def _apply_chat_template(tokenizer: Any, conversation: list[Any], **options: Any
     defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
     variables = {**defaults, **tokenizer.special_tokens_map, **options, "messages": conversation}
     text = render(template, variables, tokenizer.name_or_path)
-    apply = type(tokenizer).apply_chat_template  # for its options about tokens and tensors
+    apply = type(tokenizer).apply_chat_template  # It handles the options about tokens and tensors.
     return apply(tokenizer, conversation, chat_template="{{ rendered }}", rendered=text, **options)
 
 

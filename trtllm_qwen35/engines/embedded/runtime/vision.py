@@ -18,7 +18,7 @@ from ....layers.tower import embed_media, load_tower, tower_of
 def with_media(
     model: Any, config: VisionConfig, embeddings: torch.Tensor, rows: torch.Tensor, positions: torch.Tensor
 ) -> Iterator[None]:
-    """For one sequence, whose whole prompt is the next forward pass."""
+    """Puts in the media's embeddings and positions for one sequence, whose whole prompt is the next pass."""
 
     def put_embeddings(_module: Any, _inputs: Any, output: torch.Tensor) -> None:
         output[0, rows] = embeddings.to(output)
@@ -27,7 +27,8 @@ def with_media(
     def rotate(module: Any, inputs: tuple[torch.Tensor, ...], _output: Any) -> tuple[torch.Tensor, ...]:
         states, indices = inputs
         own = continued(positions.to(indices.device), int(indices.max()) + 1)[:, indices]
-        # The module's own angles for each axis alone, and then for each frequency those of its axis.
+        # This computes the module's own angles for each axis alone. Each frequency then takes those of its
+        # axis.
         tables = [torch.stack(module.forward(states, axis)) for axis in own]
         chosen = [tables[axis][..., column] for column, axis in enumerate(config.rope_axes * 2)]
         return torch.stack(chosen, dim=-1).unbind()

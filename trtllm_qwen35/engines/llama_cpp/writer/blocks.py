@@ -13,7 +13,7 @@ _TYPICAL_CODES = (7.5 - 21.25**0.5, 7.5 + 21.25**0.5)
 
 @dataclass
 class Rounding:
-    """Sums of squares: of what was changed, and of the weights."""
+    """Sums the squares of the rounding errors and of the weights."""
 
     error: float = 0.0
     total: float = 0.0
@@ -25,18 +25,21 @@ class Rounding:
         self.total += float(np.einsum("i,i", exact.ravel(), exact.ravel()))
 
     def add_grid(self, scales: np.ndarray, zeros: np.ndarray, steps: np.ndarray, lowest: np.ndarray) -> None:
-        """For `(code - zeros) * scales` written as `code * steps + lowest`, were all codes equally common."""
+        """Adds the error of writing `(code - zeros) * scales` as `code * steps + lowest`.
+
+        It takes all codes to be equally common.
+        """
         for code in _TYPICAL_CODES:
             self.add((code - zeros) * scales, code * steps.astype(np.float32) + lowest)
 
     @property
     def relative(self) -> float:
-        """The root mean square of the error over that of the weights. Not finite after an overflow."""
+        """The RMS of the error over the RMS of the weights. It is not finite after an overflow."""
         return (self.error / self.total) ** 0.5 if self.total else self.error
 
 
 def one_code_a_byte(pairs: np.ndarray) -> np.ndarray:
-    """From two a byte, the first in the low nibble."""
+    """Unpacks 4-bit codes that are stored two to a byte, with the first in the low nibble."""
     wide = pairs.astype(np.uint16)
     wide |= wide << 4
     wide &= 0x0F0F
@@ -53,7 +56,7 @@ def _paired(codes: np.ndarray, run: int) -> np.ndarray:
 
 
 def _blocks(rows: int, count: int, *fields: np.ndarray) -> np.ndarray:
-    """`count` blocks, each with its share of every field in turn."""
+    """Returns the bytes of `count` blocks, each of which holds its share of every field in turn."""
     shares = [np.ascontiguousarray(field).reshape(count, -1) for field in fields]
     blocks = np.empty(count, [("", f"V{share[0].nbytes}") for share in shares])
     for name, share in zip(blocks.dtype.names or (), shares, strict=True):
@@ -62,17 +65,17 @@ def _blocks(rows: int, count: int, *fields: np.ndarray) -> np.ndarray:
 
 
 def _half(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):  # `Rounding` shows it
+    with np.errstate(over="ignore"):  # `Rounding` reports the overflow.
         return values.astype(np.float16)
 
 
 def _for_each(values: np.ndarray, count: int) -> np.ndarray:
-    """Each row's values repeated, so that it has `count`."""
+    """Repeats each row's values so that the row has `count` of them."""
     return values if values.shape[1] == count else np.repeat(values, count // values.shape[1], axis=1)
 
 
 def nvfp4(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Exact. `scales` has the bytes of the FP8 scales."""
+    """Packs NVFP4 blocks with no rounding. `scales` has the bytes of the FP8 scales."""
     return _blocks(len(codes), codes.size // 64, _for_each(scales, codes.shape[1] // 16), _paired(codes, 16))
 
 
@@ -93,7 +96,7 @@ def q4_1(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, rounding: Rou
 
 @cache
 def _ratios() -> tuple[np.ndarray, np.ndarray]:
-    """Each pair of 6-bit numbers with another share of the first in their sum, and the borders between."""
+    """Returns a pair of 6-bit numbers for each distinct `a / (a + b)`, and the midpoints of those ratios."""
     numbers = range(_LARGEST_6_BIT + 1)
     shares = sorted({Fraction(a, a + b) for a in numbers for b in numbers if a + b})
     pairs = np.array([(share.numerator, share.denominator - share.numerator) for share in shares], np.uint8)
@@ -102,7 +105,10 @@ def _ratios() -> tuple[np.ndarray, np.ndarray]:
 
 
 def _as_multiples(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Pairs of numbers, none negative, as 6-bit multiples of a float16 each; and what that makes them."""
+    """Approximates each pair of non-negative numbers as two 6-bit multiples of one float16 unit.
+
+    Returns the multiples, the units, and the values that they give.
+    """
     candidates, borders = _ratios()
     sums = pairs[:, 0] + pairs[:, 1]
     multiples = candidates[np.searchsorted(borders, pairs[:, 0] / np.maximum(sums, np.float32(1e-30)))]
@@ -111,10 +117,10 @@ def _as_multiples(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 
 def q4_k(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, rounding: Rounding) -> np.ndarray:
-    """For groups of 128, so that the eight scales of a block have two values."""
+    """Packs Q4_K blocks from groups of 128, so the eight scales of a block have only two distinct values."""
     count = codes.shape[1] // 128
     scales, zeros = _for_each(scales, count).reshape(-1, 2), _for_each(zeros, count).reshape(-1, 2)
-    if (negative := scales < 0).any():  # the type has no sign for a group, so its codes are mirrored
+    if (negative := scales < 0).any():  # Q4_K has no sign for a group, so its codes are mirrored.
         codes = np.where(np.repeat(negative.reshape(len(codes), -1), 128, axis=1), 15 - codes, codes)
         scales, zeros = abs(scales), np.where(negative, 15 - zeros, zeros)
     step_multiples, step_units, steps = _as_multiples(scales)
@@ -139,7 +145,7 @@ def rounded_to_q8_0(values: np.ndarray, largest: np.ndarray, rounding: Rounding)
     rounding.keeps_codes = False
     blocks, steps = values.reshape(-1, 32), _half(largest.reshape(-1, 1) / 127)
     divisors = np.maximum(steps.astype(np.float32), np.float32(1e-30))
-    with np.errstate(invalid="ignore"):  # `Rounding` shows it
+    with np.errstate(invalid="ignore"):  # `Rounding` reports invalid values.
         codes = np.rint(blocks / divisors).clip(-127, 127)
         rounding.add(blocks, codes * divisors)
         return _blocks(len(values), len(blocks), steps, codes.astype(np.int8))

@@ -17,8 +17,9 @@ def _awq(words: np.ndarray) -> np.ndarray:
 
 
 def int4_codes(linear: Linear, weight: np.ndarray, rows: slice) -> np.ndarray:
-    """From 0 to 15, one a byte. `rows` starts at a multiple of 8."""
-    if linear.quantizer is Quantizer.MODELOPT:  # two's complement, with an even row in the low nibble
+    """Returns the codes of `rows`, from 0 to 15 and one to a byte. `rows` starts at a multiple of 8."""
+    # ModelOpt stores two's complement, with an even row in the low nibble.
+    if linear.quantizer is Quantizer.MODELOPT:
         pairs = weight[rows.start // 2 : rows.stop // 2] ^ 0x88
         return np.stack((pairs & 15, pairs >> 4), axis=1).reshape(-1, linear.columns)
     if linear.quantizer is Quantizer.AWQ:
@@ -27,7 +28,7 @@ def int4_codes(linear: Linear, weight: np.ndarray, rows: slice) -> np.ndarray:
 
 
 def int4_grid(linear: Linear, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """Scales and zero points, both float32 `[rows, groups]`."""
+    """Returns the scales and the zero points, both float32 `[rows, groups]`."""
     assert linear.weight_scale is not None
     scales = arrays.floats(linear.weight_scale)
     if linear.quantizer in (Quantizer.AWQ, Quantizer.GPTQ):

@@ -34,12 +34,12 @@ class Rows(NamedTuple):
         order = self.column_order
         if order is None:
             return values
-        if values.shape[1] % len(order):  # a scale that spans several runs
+        if values.shape[1] % len(order):  # One scale spans several runs.
             values = np.repeat(values, len(order), axis=1)
         return values.reshape(len(values), len(order), -1).take(order, axis=1).reshape(len(values), -1)
 
     def _nvfp4(self) -> Iterator[np.ndarray]:
-        """Without the scale of the whole tensor."""
+        """Yields the NVFP4 blocks, which do not include the scale of the whole tensor."""
         assert self.linear.weight_scale is not None
         pairs, scales = self.arrays.raw(self.linear.weight), self.arrays.raw(self.linear.weight_scale)
         for run in self._runs():

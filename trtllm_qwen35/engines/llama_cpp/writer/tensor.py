@@ -51,9 +51,9 @@ def matrix(
     row_order: np.ndarray | None = None,
     column_order: np.ndarray | None = None,
 ) -> Iterator[Tensor]:
-    """The parts one after the other as `name.weight`, and for NVFP4 the scale of each as `name.scale`.
+    """Yields the stacked parts as `name.weight`, and for NVFP4 their tensor scales as `name.scale`.
 
-    `row_order` lists rows, and `column_order` equal runs of columns.
+    `row_order` permutes the rows, and `column_order` permutes equal runs of columns.
     """
     rounding = Rounding()
 

@@ -62,14 +62,18 @@ def _gguf_name(name: str) -> str:
 
 
 def _head_order(config: TextConfig) -> np.ndarray | None:
-    """Qwen3.5 keeps each key head's value heads together. llama.cpp wants the first of each, and so on."""
+    """Returns llama.cpp's order of the value heads, or None if it is the checkpoint's.
+
+    Qwen3.5 keeps each key head's value heads together. llama.cpp wants the first value head of every key
+    head, then the second of each, and so on.
+    """
     if config.linear_num_key_heads == config.linear_num_value_heads:
         return None
     return np.arange(config.linear_num_value_heads).reshape(config.linear_num_key_heads, -1).T.flatten()
 
 
 def _row_order(config: TextConfig, name: str) -> np.ndarray | None:
-    """For the tensors whose rows end with those of the value heads."""
+    """Returns llama.cpp's row order for a tensor whose last rows belong to the value heads, or else None."""
     heads, width = _head_order(config), config.linear_value_head_dim
     if heads is None:
         return None
@@ -87,7 +91,7 @@ def _vector(config: TextConfig, name: str, stored: TensorInfo, arrays: Arrays) -
         values = -np.exp(values)
     elif name.endswith("conv1d.weight"):
         values = values[:, 0]
-    elif name.endswith("norm.weight") and "linear_attn" not in name:  # these are stored less one
+    elif name.endswith("norm.weight") and "linear_attn" not in name:  # These are stored as w - 1.
         values = values + 1
     order = _row_order(config, name)
     return floats(_gguf_name(name), values if order is None else values[order])
@@ -136,7 +140,7 @@ def _add_rope(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
 
 
 def _add_sampling(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
-    """For requests that set none. llama.cpp's own defaults are not the API's, or the model's."""
+    """Adds sampling defaults for requests that set none. llama.cpp's are not the API's or the model's."""
     saved = read_optional_json(checkpoint.folder / "generation_config.json")
     numbers = {key: value for key, value in saved.items() if type(value) in (int, float)}
     writer.add_sampling_temp(numbers.get("temperature", 1.0))

@@ -81,7 +81,7 @@ def add_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint) -> Iterator[Findi
     stops = [token for token in named if token < checkpoint.config.vocab_size]
     for add, token in zip(slots, stops, strict=False):
         add(token)
-    if stops:  # or llama.cpp takes GPT-2's token 11 for the start of a text
+    if stops:  # Without this, llama.cpp takes GPT-2's token 11 for the start of a text.
         writer.add_bos_token_id(stops[-1])
     if left := stops[len(slots) :]:
         message = f"a GGUF file holds {len(slots)} stop tokens, so {left} are left out"

@@ -1,4 +1,4 @@
-"""Streams tensors into a GGUF file. The library writes the header; it wants each tensor in memory."""
+"""Streams tensors into a GGUF file. The library writes only the header, as it wants tensors in memory."""
 
 import math
 import os

@@ -82,7 +82,7 @@ def _dialect(plan: Plan, raw: Json, release: Release, labels: set[str]) -> Itera
 
 
 def _labelling(plan: Plan, release: Release) -> Iterator[str]:
-    """The host builds each module as the metadata says, and casts whatever it then finds."""
+    """Yields faults of the labels. The host builds each module as they say, and casts whatever it finds."""
     checkpoint, metadata = plan.checkpoint, plan.checkpoint.metadata
     wrong = []
     for module in plan.modules:
@@ -148,7 +148,7 @@ def converting(plan: Plan, purpose: str = "") -> Change:
 
 
 def architecture(plan: Plan) -> Iterator[Finding]:
-    """What no conversion can fix."""
+    """Yields an error if the host can't load this architecture, which no conversion can fix."""
     release = plan.target.host.release
     if release and since.DENSE.lacks(release) and not plan.checkpoint.config.num_experts:
         message = f"TensorRT-LLM {release} has its own Qwen3.5, which does not load dense models yet"
@@ -186,7 +186,10 @@ def acceptance(plan: Plan) -> Iterator[Finding]:
 
 
 def yarn(plan: Plan) -> Iterator[Finding]:
-    """Where the config has mRoPE's keys, as every released one does, the host overwrites its `rope_type`."""
+    """Warns that the host drops YaRN where the config has mRoPE's keys, as every released config does.
+
+    It overwrites the config's `rope_type`.
+    """
     stretch, file = dict(plan.checkpoint.config.yarn), plan.checkpoint.folder / "config.json"
     if not stretch:
         return

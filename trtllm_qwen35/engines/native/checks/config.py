@@ -109,7 +109,10 @@ def _dtype(plan: Plan, raw: Json, text: Json) -> Iterator[str | Doubt]:
 
 
 def _rope_values(plan: Plan, raw: Json, text: Json) -> Iterator[str]:
-    """We take each from `rope_scaling`, or else `rope_parameters`, or else the top level."""
+    """Yields the RoPE values that the host would read differently from us.
+
+    We take each from `rope_scaling`, or else from `rope_parameters`, or else from the top level.
+    """
     parameters, scaling = text.get("rope_parameters") or {}, text.get("rope_scaling") or {}
     if not _is_flattened(plan, raw):  # Transformers 5 puts `rope_scaling` in the place of the other section
         read = text | (scaling or parameters)
@@ -138,7 +141,7 @@ def _rope_type(plan: Plan, text: Json) -> Iterator[str | Doubt]:
 
 
 def config_causes(plan: Plan) -> Iterator[str | Doubt]:
-    """Each way in which the host would fail on the config, or read another model from it."""
+    """Yields each way in which the host would fail on the config, or read another model from it."""
     checkpoint, raw = plan.checkpoint, plan.checkpoint.raw_config
     text = text_section(raw)
     yield from _route(plan, raw)

@@ -117,7 +117,7 @@ def fit(plan: Plan) -> Iterator[Finding]:
 
 
 def memory_note(plan: Plan) -> Finding:
-    """For the log of a load. `check` has these figures in its summary."""
+    """Returns the note on memory that a load logs. `check` has these figures in its summary."""
     needs = plan.memory
     message = f"the weights take {size(needs.weights)} a GPU; {_reservation(plan, needs)}"
     return note("memory", f"{message}; kv_cache_config.mamba_ssm_cache_dtype changes its type")

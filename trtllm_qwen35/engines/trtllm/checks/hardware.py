@@ -39,7 +39,7 @@ def generation(plan: Plan) -> Iterator[Finding]:
 
 
 def formats(plan: Plan, *, ours: bool = True) -> Iterator[Finding]:
-    """Our model runs these formats on older GPUs too, with Humming."""
+    """Reports formats that the host's kernels can't run on this GPU. Our model can run them with Humming."""
     gpu = plan.target.gpu
     if gpu is None or gpu.sm < OLDEST_SM:
         return
@@ -63,7 +63,7 @@ def formats(plan: Plan, *, ours: bool = True) -> Iterator[Finding]:
 
 
 def _unquantized_at(plan: Plan, tp_size: int) -> set[str]:
-    """Modules that kernel limits would dequantize on any GPU. The tiny in_proj_ba doesn't count."""
+    """Returns the modules that kernel limits would dequantize on any GPU, apart from the tiny in_proj_ba."""
     options = replace(plan.target.options, tp_size=tp_size, ep_size=min(plan.target.options.ep_size, tp_size))
     switches = Switches(w4a4=True, humming=plan.target.switches.humming and not runs_own_model(plan.target))
     target = Target(plan.target.backend, None, options, switches)

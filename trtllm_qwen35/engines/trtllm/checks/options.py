@@ -8,7 +8,7 @@ from ....planning.plan import Plan
 from ..defaults import no_graph_padding
 from ..kv_cache import may_add_chunks
 
-_GRID_LIMIT = 65535  # CUDA's, for the axis that has a block for each sequence and head
+_GRID_LIMIT = 65535  # CUDA's limit on the grid axis that has a block for each sequence and head
 
 
 def geometry(plan: Plan) -> Iterator[Finding]:

@@ -21,7 +21,7 @@ def indivisible(config: TextConfig, ranks: int) -> str | None:
 
 
 def tensor_parallel_instead(plan: Plan) -> Change:
-    """The same GPUs, with no pipeline."""
+    """Returns the change that uses the same GPUs for tensor parallelism, with no pipeline."""
     ranks = plan.target.options.tp_size * plan.target.options.pp_size
     return together(set_option("pipeline_parallel_size", 1), set_option("tensor_parallel_size", ranks))
 

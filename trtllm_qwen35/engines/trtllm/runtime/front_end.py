@@ -47,7 +47,7 @@ def current_gpu() -> Gpu | None:
 
 
 def current_device(_module_name: str = "") -> torch.device:
-    """A worker's GPU, which has all of its modules."""
+    """Returns the worker's GPU, which holds all of its modules."""
     return torch.empty(0, device="cuda").device
 
 
@@ -83,7 +83,7 @@ def admit(plan: Plan, findings: Iterable[Finding]) -> list[Default]:
 
 
 def replaced_features(args: Any) -> Iterator[tuple[Key, object]]:
-    """The host's features that ours take the place of, and that would cost time for nothing."""
+    """Yields the changes that turn off host features which ours replace, and which would only cost time."""
     if args.guided_decoding_backend == "xgrammar":
         yield ("guided_decoding_backend",), None
     if SERVER in sys.modules:
@@ -92,7 +92,10 @@ def replaced_features(args: Any) -> Iterator[tuple[Key, object]]:
 
 
 def changed_arguments(args: Any, changes: Iterable[tuple[Key, object]]) -> dict[str, Any]:
-    """New values for top-level fields of `args`. Sections are copied, since the caller may share them."""
+    """Returns new values for top-level fields of `args`.
+
+    Sections are copied, as the caller may share them.
+    """
     fields: dict[str, Any] = {}
     for (name, *inner), value in changes:
         if inner:

@@ -19,7 +19,7 @@ from ....sampling.grammar_checker import GrammarChecker
 from ....sampling.vocabulary import VocabularySource, cached_vocabulary
 from ..drafting import Drafting, drafting
 
-# A worker's errors reach the front end as text, which knows two of them by these words.
+# A worker's errors reach the front end as text. The front end recognizes two of them by these words.
 LOOP_DIED, CONTEXT_LENGTH_IS = "the engine's loop has died", "the context length is"
 
 
@@ -75,7 +75,7 @@ def read_tokenizer(original: Callable[..., Any], cls: type, pretrained_model_dir
 
 
 def require_tokenizer(args: Any, plan: Plan) -> None:
-    """Left to itself, the host only warns, reports itself healthy and fails every request."""
+    """Raises if the tokenizer won't load. The host would only warn, look healthy and fail every request."""
     if args.tokenizer is None and not args.skip_tokenizer_init:
         load_tokenizer(plan.checkpoint.folder, trust_remote_code=args.trust_remote_code)
 

@@ -19,7 +19,10 @@ _POLL_SECONDS = 0.05
 
 
 def _our_vocab_size(model_engine: Any) -> int | None:
-    """None for another model. On AutoDeploy the model is a graph by now, so its cache carries our mark."""
+    """Returns our model's vocabulary size, or None for another model.
+
+    On AutoDeploy the model is a graph by now, so its cache carries our mark.
+    """
     owner = getattr(model_engine, "cache_seq_interface", None) or getattr(model_engine, "model", None)
     return getattr(owner, "qwen35_vocab_size", None)
 

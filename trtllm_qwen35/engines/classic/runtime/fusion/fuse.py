@@ -30,7 +30,10 @@ class _Fuser:
         self.in_use: list[str] = []
 
     def _passes(self, name: str, make_trials: Callable[[], Iterable[Trial]]) -> bool:
-        """The ranks must agree, or they would sample different tokens and choose different experts."""
+        """Runs a path's trials, and returns whether it passed on every rank.
+
+        The ranks must agree, or they would sample different tokens and choose different experts.
+        """
         fault, mapping = verdict.fault_of(make_trials), self._model.model_config.mapping
         failed = self._like.new_tensor([bool(fault)])
         if mapping.tp_size > 1 and allgather(failed, mapping, dim=0).any():
@@ -55,7 +58,7 @@ class _Fuser:
                 layer.is_fused = True
 
     def attention(self) -> None:
-        """A host that rotates inside its attention kernel has no table of angles for ours."""
+        """Tries fused attention, unless the host applies RoPE in its kernel and so has no cos/sin table."""
         layers = [layer for layer in self._model.local_modules(Attention) if layer.rotary_emb is not None]
         if layers and self._passes(
             "attention", lambda: (trials.gated_attention(layers[0], n) for n in BATCHES)
@@ -77,9 +80,10 @@ class _Fuser:
             self._model.sampler_class = FusedSampler
 
     def draft_head(self) -> None:
-        """Each draft token reads the head again. In INT8 that is half the bytes, and the replies stay exact.
+        """Rounds the MTP head to INT8, which halves the bytes that each draft token reads.
 
-        A model that has no other use for Humming does not wait for its compiler.
+        The replies stay exact. A model that has no other use for Humming skips this, so that it does not wait
+        for Humming's compiler.
         """
         plan, rounded = self._model.plan, {}
         plain = (

@@ -1,4 +1,4 @@
-"""Each fused path beside the unfused one, on one of the model's own layers and on random inputs.
+"""Pairs each fused path with the unfused one, on one of the model's own layers and on random inputs.
 
 A trial touches no request's state, and joins no collective, so one rank may fail it alone.
 """
@@ -149,7 +149,7 @@ def routed_experts(block: Any, batch: int) -> Trial:
 
 
 def sampling(like: Tensor, vocab_size: int, positions: int, batch: int) -> Trial:
-    """The replies have Qwen's recommended settings, greedy decoding, and each other filter, by turns."""
+    """Returns a trial whose replies take turns at Qwen's recommended settings, greedy and other filters."""
     kinds = (
         Sampling(temperature=1.0, top_k=20, top_p=0.95, presence_penalty=1.5),
         GREEDY,

@@ -17,7 +17,7 @@ _TIMING_MILLISECONDS = 5
 
 
 def seconds(path: Path) -> float:
-    """As a decode step runs it: in a CUDA graph, where Python costs nothing."""
+    """Times a path as a decode step runs it: in a CUDA graph, where Python costs nothing."""
     return (
         float(triton.testing.do_bench_cudagraph(path, rep=_TIMING_MILLISECONDS, return_mode="median")) / 1000
     )
@@ -36,7 +36,10 @@ def _difference(fused: Tensor, unfused: Tensor) -> str:
 
 @torch.inference_mode()
 def fault_of(make_trials: Callable[[], Iterable[Trial]]) -> str:
-    """Empty if nothing is wrong. The times are summed over the trials, which have different batch sizes."""
+    """Returns what is wrong with a fused path, or an empty string if nothing is.
+
+    The times are summed over the trials, which have different batch sizes.
+    """
     fused_seconds = unfused_seconds = 0.0
     try:
         for fused, unfused in make_trials():

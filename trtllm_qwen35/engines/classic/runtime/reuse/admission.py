@@ -1,4 +1,4 @@
-"""Two faults of the host's scheduler, which it has only with reuse."""
+"""Works around two faults that the host's scheduler has only with prefix reuse."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,9 +25,10 @@ class Admission:
         return self._blocks(request.prompt_len + (request.max_new_tokens if self._reserves_replies else 1))
 
     def _fitting(self, started: Sequence[Any], waiting: Sequence[Any]) -> Iterator[Any]:
-        """From 1.3.0rc5 the scheduler reserves no room for the blocks that a prompt could reuse.
+        """Yields the waiting requests for which the KV cache has room.
 
-        Without a snapshot the prompt needs them after all, and a full cache would then end the server.
+        From 1.3.0rc5 the scheduler reserves no room for the blocks that a prompt could reuse. Without a
+        snapshot the prompt needs them after all, and a full cache would then end the server.
         """
         growth = (self._reservation(request) - self._blocks(request.get_num_tokens(0)) for request in started)
         free = self._cache.get_num_free_blocks() - sum(max(blocks, 0) for blocks in growth)
@@ -38,8 +39,10 @@ class Admission:
             yield request
 
     def _schedule(self, original: Callable[..., Any], requests: Sequence[Any], *args: Any) -> Any:
-        """A prompt that waits for another's blocks is overtaken. If it then does not fit, the scheduler stops
-        before the prompts that have started, and nothing ever runs. So those go first.
+        """Puts the requests that have started ahead of those that wait.
+
+        A prompt that waits for another's blocks is overtaken. If it then does not fit, the scheduler stops
+        before it reaches the prompts that have started, and nothing ever runs.
         """
         if waiting := [request for request in requests if _is_waiting(request)]:
             started = [request for request in requests if not _is_waiting(request)]

@@ -32,7 +32,10 @@ class ReusableBlocks(KVCacheManagerCpp):
         return int(request.prepopulated_prompt_len)
 
     def publish(self, request: Any, length: int) -> None:
-        """The host publishes all of a request's tokens but the last, so it gets one that ends there."""
+        """Publishes the blocks of the request's first `length` tokens for reuse.
+
+        The host publishes all of a request's tokens but the last, so it gets a request of `length + 1`.
+        """
         prefix = LlmRequest(
             request_id=request.py_request_id,
             max_new_tokens=1,
@@ -48,7 +51,7 @@ class ReusableBlocks(KVCacheManagerCpp):
         self.reuse.finish(request)
 
     def remove_sequence(self, request_id: int, request: Any, pin_blocks: bool) -> Any:
-        """The host publishes nothing of a dummy request."""
+        """Removes the request as if it were a dummy, because the host publishes no blocks of a dummy."""
         self.reuse.finish(request)
         self.reuse.forget(request)
         was_dummy, request.is_dummy_request = request.is_dummy_request, True

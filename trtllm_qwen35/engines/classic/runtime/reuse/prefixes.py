@@ -21,9 +21,10 @@ class PrefixReuse:
         wrap_instance(cache, "MambaHybridCacheManager.prepare_resources", self._prepare)
 
     def _prefixes(self, request: Any) -> Prefixes | None:
-        """None for a prompt that bypasses reuse, as the host's own profiling requests do.
+        """Returns a prompt's prefixes, or None if it bypasses reuse, as the host's profiling requests do.
 
-        The tokens of all images look alike, and a prompt's logits would lack those of its reused part.
+        So do prompts with images, whose tokens all look alike, and requests for a prompt's logits, which
+        would lack those of the reused part.
         """
         attachment = attachment_of(request)
         if attachment is None or request.py_multimodal_data or request.py_return_context_logits:
@@ -66,7 +67,7 @@ class PrefixReuse:
         )
 
     def _prepare(self, original: Callable[..., Any], scheduled: Any) -> None:
-        """A snapshot is taken just before the next chunk.
+        """Takes each snapshot just before the next chunk.
 
         With overlap, any later moment is a step too late.
         """
@@ -78,8 +79,8 @@ class PrefixReuse:
                     self._blocks.publish(request, length)
                 self._cut(request, prompt)
         original(scheduled)
-        # From 1.3.0rc7 a batch has the prompts' last chunks last, and a match or a cut changes which they
-        # are.
+        # From 1.3.0rc7 a batch lists the prompts that are in their last chunk last, and a match or a cut
+        # changes which prompts those are.
         if hasattr(scheduled, "reset_context_requests"):
             scheduled.reset_context_requests()
             self._state.reorder(scheduled)
@@ -96,10 +97,10 @@ class PrefixReuse:
             self.forget(request)
 
     def forget(self, request: Any) -> None:
-        """A paused request comes back with a longer prompt."""
+        """Drops a request's prefixes, since a paused request comes back with a longer prompt."""
         self._prompts.pop(request.request_id, None)
 
     def clear(self) -> None:
-        """A prompt that is half read has a state from the old weights, so it takes no more snapshots."""
+        """Drops all snapshots. A half-read prompt has a state from the old weights, so it takes no more."""
         self.index.clear()
         self._prompts.clear()

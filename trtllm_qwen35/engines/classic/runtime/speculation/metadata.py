@@ -17,7 +17,7 @@ class WithDrafts:
 
 
 def mark_drafts(metadata: Any) -> Any:
-    """`WithDrafts` if the step's decodes have several tokens each, and otherwise the metadata as it is."""
+    """Returns the metadata wrapped in `WithDrafts` if any of the step's decodes has several tokens."""
     prompts, lengths = metadata.num_contexts - metadata.num_chunked_ctx_requests, metadata.seq_lens.tolist()
     if all(length == 1 for length in lengths[prompts:]):
         return metadata

@@ -21,7 +21,7 @@ def _show_drafts(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _turn_on_drafts(metadata: Any, batch_size: int, drafts: int) -> None:
-    """Each release takes some of these arguments."""
+    """Sets attention up for draft tokens. Each release of the host takes only some of these arguments."""
     arguments = dict.fromkeys(("max_draft_tokens", "max_draft_len", "max_total_draft_tokens"), drafts)
     arguments |= {"batch_size": batch_size, "is_spec_decoding_enabled": True}
     arguments |= {"is_spec_dec_tree": False, "is_spec_dec_dynamic_tree": False}
@@ -30,7 +30,10 @@ def _turn_on_drafts(metadata: Any, batch_size: int, drafts: int) -> None:
 
 
 class Speculator:
-    """It is made with the model, when no tensor is real yet. The host builds its cache later, and twice."""
+    """A speculator is made with the model, before any tensor is real.
+
+    The host builds its cache later, twice.
+    """
 
     state: RecurrentState
     sampler: InsideModel | None = None
@@ -75,7 +78,8 @@ class OneModelSpeculator(Speculator):
                 request.draft_tokens = [0] * (self.state.replay.tokens - 1)
         metadata = step.attn_metadata
         if not metadata.is_spec_decoding_enabled and trtllm.get_sm_version() not in MULTI_TOKEN_SMS:
-            # Host fault, in 1.2.0rc1: for MTP, and on SM120, attention is left to take one token a request.
+            # Host fault, in 1.2.0rc1: for MTP, and on SM120, it leaves attention set for one token per
+            # request.
             with replacing(get_sm_version=lambda: 90):
                 _turn_on_drafts(metadata, len(self.state.replay.slots), self.state.replay.tokens - 1)
 

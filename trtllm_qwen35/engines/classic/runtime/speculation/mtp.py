@@ -44,12 +44,13 @@ class MtpHead(nn.Module):
             attn_metadata=attn_metadata,
             residual=None,
         )
-        # Host fault: its later passes have one token a request, and keep the attention mode for several.
+        # Host fault: its later draft passes have one token per request, but keep the multi-token attention
+        # mode.
         attn_metadata.use_spec_decoding = False
         return self.norm(outputs, residual)[0]
 
     def shared_head(self, hidden_states: Tensor, lm_head: Any, *_: Any) -> Tensor:
-        """This rank's share of the vocabulary: the worker compares the ranks' largest logits."""
+        """Returns the logits of this rank's vocabulary shard. The worker compares the ranks' maxima."""
         gathers, lm_head.gather_output = lm_head.gather_output, False
         try:
             return lm_head(hidden_states).float()

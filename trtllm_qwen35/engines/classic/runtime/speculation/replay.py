@@ -19,7 +19,7 @@ from .....planning.state import StateSpec
 
 
 class Replay:
-    """Its buffers have a row for each decoding request of a step, in their order."""
+    """Keeps a verify pass's updates, in buffers with a row for each decoding request, in batch order."""
 
     def __init__(self, spec: StateSpec, sequences: int, tokens: int, like: Tensor) -> None:
         self.tokens, each = tokens, (spec.layers, sequences, tokens)
@@ -38,14 +38,14 @@ class Replay:
         return sum(kept.nbytes for kept in (self.inputs, self.keys, self.values, self.g, self.beta))
 
     def updates(self, layers: int | slice) -> Updates:
-        """The same buffers, for the fused kernels. So either form can commit what the other has verified."""
+        """Returns these buffers for the fused kernels, so either form can commit what the other verified."""
         kept = self.inputs, self.keys, self.values, self.g, self.beta
         return Updates._make([*(buffer[layers] for buffer in kept), self.slots])
 
     def _delta_rule(
         self, index: int, count: int, ssm_states: Tensor, queries: Tensor, **what_to_skip: bool
     ) -> Tensor:
-        # As one packed row, because the kernel is compiled anew for each size of a batch.
+        # The batch is packed into one row, because the kernel is compiled anew for each batch size.
         kept = (self.keys, self.values, self.g, self.beta)
         keys, values, g, beta = (buffer[index, :count].flatten(0, 1)[None] for buffer in kept)
         return fused_recurrent_gated_delta_rule_update_fwd(
@@ -73,7 +73,7 @@ class Replay:
         b: Tensor,
         slots: Tensor,
     ) -> Tensor:
-        """The layer's outputs, `[1, tokens, heads, width]`, for the requests in `slots`."""
+        """Returns the layer's outputs, `[1, tokens, heads, width]`, for the requests in `slots`."""
         count = len(slots)
         if index == 0:
             self.slots[:count] = slots
@@ -95,7 +95,7 @@ class Replay:
         return self._delta_rule(index, count, ssm_states, queries.contiguous(), disable_state_update=True)
 
     def commit(self, accepted: Tensor, states: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """For each request of the last verify pass, how many of its tokens stay: from 1 to `tokens`."""
+        """Advances each request's state over its `accepted` tokens of the last verify pass: 1 to `tokens`."""
         count = len(accepted)
         rejected = (self._offsets[: self.tokens] >= accepted[:, None])[..., None]
         # A token that neither decays the state nor writes to it leaves it as it was.

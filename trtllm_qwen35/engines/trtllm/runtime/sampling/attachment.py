@@ -41,5 +41,5 @@ def detach(request: Any) -> None:
 
 
 def attachment_of(request: Any) -> Attachment | None:
-    """The host's warm-up, padding and profiling requests have none."""
+    """Returns a request's attachment. The host's warm-up, padding and profiling requests have none."""
     return getattr(request, "py_qwen35_attachment", None)

@@ -1,4 +1,4 @@
-"""In the `LLM`'s process: moves a request's settings from its `SamplingParams` to an attachment."""
+"""Moves a request's settings from its `SamplingParams` to an attachment, in the `LLM`'s process."""
 
 import copy
 import json
@@ -98,7 +98,7 @@ def _sampling_of(params: Any, model: OurModel, grammar: Grammar | None) -> Sampl
 
 
 def attach(params: Any, sampling: Sampling, model: OurModel) -> None:
-    """Leaves the host a greedy request."""
+    """Moves the sampling settings into an attachment, so that the host sees a greedy request."""
     for name in (*SETTINGS_WITH_DEFAULTS, "embedding_bias", "min_tokens", "bad_token_ids"):
         setattr(params, name, None)
     params.seed = sampling.seed % 2**63
@@ -119,9 +119,9 @@ def _add_stop_tokens(params: Any, model: OurModel) -> None:
 
 
 def prepare_sampling(original: Callable[..., Any], llm: Any, sampling_params: Any = None) -> Any:
-    """Wraps `_prepare_sampling_params`.
+    """Wraps `_prepare_sampling_params`, and skips parameters that already have an attachment.
 
-    Our routes attach their own settings, and later hosts call it twice.
+    Our routes attach their own settings, and later hosts call this method twice.
     """
     model = our_model(llm)
     if model is None or split_processors(getattr(sampling_params, "logits_processor", None))[0]:

@@ -58,7 +58,10 @@ class Replies:
         self._read_back: _ReadBack | None = None
 
     def start(self, request: Any) -> Reply:
-        """For a prompt's chunk. A request that was paused comes back with its reply so far in its prompt."""
+        """Starts a reply at its prompt's last chunk, and returns the idle reply for any other chunk.
+
+        A request that was paused comes back with its reply so far in its prompt.
+        """
         attachment = attachment_of(request)
         if attachment is None or not (request.is_context_init_state and request.is_last_context_chunk):
             return self.idle
@@ -79,10 +82,7 @@ class Replies:
         return self._by_slot[request.py_seq_slot] if attachment_of(request) else self.idle
 
     def catch_up(self) -> None:
-        """Tells each constraint the latest step's tokens.
-
-        This waits for that step, if it had a constraint.
-        """
+        """Gives each constraint the latest step's tokens. This waits for that step if it had a constraint."""
         read, self._read_back = self._read_back, None
         if read is None:
             return
@@ -98,7 +98,7 @@ class Replies:
                 reply.constraint = None
 
     def masks(self, replies: Sequence[Reply], positions: int) -> Tensor | None:
-        """`[replies, positions, words]` on the CPU, or None if no reply is constrained."""
+        """Returns the masks, `[replies, positions, words]` on the CPU, or None if no reply is constrained."""
         if not any(reply.constraint for reply in replies):
             return None
         shape = (len(replies), positions, mask_words(self.sampler.vocab_size))

@@ -32,7 +32,7 @@ class StepSampler(ABC):
         )
 
     def _rows(self, first_rows: Sequence[int], counts: Sequence[int], positions: int) -> Tensor:
-        """`[replies, positions]`. A reply with fewer rows of logits repeats its last."""
+        """Returns row indices, `[replies, positions]`. A reply with fewer rows of logits repeats its last."""
         spans = zip(first_rows, counts, strict=True)
         return self._upload([[first + min(j, count - 1) for j in range(positions)] for first, count in spans])
 
@@ -40,14 +40,14 @@ class StepSampler(ABC):
     def after_step(
         self, scheduled: Any, outputs: dict[str, Tensor], prompt_rows: Sequence[int]
     ) -> StepReport:
-        """Comes just before the host's sampler.
+        """Runs just before the host's sampler.
 
         `prompt_rows` says where each prompt's logits begin and end.
         """
 
 
 class AfterModel(StepSampler):
-    """Plain decoding and n-gram drafts. A batch of plain greedy requests is left to the host as it is."""
+    """Samples for plain decoding and n-gram drafts. A batch of plain greedy requests is left to the host."""
 
     def after_step(
         self, scheduled: Any, outputs: dict[str, Tensor], prompt_rows: Sequence[int]
@@ -90,7 +90,7 @@ class InsideModel(StepSampler):
         self._graph_has_masks = self._in_graph = False
 
     def before_step(self, prompts: Sequence[Any], decodes: Sequence[Any], in_graph: bool) -> None:
-        """Comes outside any graph, once the host has prepared the step."""
+        """Runs outside any CUDA graph, once the host has prepared the step."""
         self.replies.catch_up()
         self._prompts = [self.replies.start(request) for request in prompts]
         self._decodes = [self.replies.running(request) for request in decodes]
@@ -128,9 +128,7 @@ class InsideModel(StepSampler):
         return self.sampler.sample(logits, slots, drafts, masks, self.sampler.all_work)
 
     def accept(self, logits: Tensor, draft_tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns what the host's `sample_and_accept_draft_tokens` does: each request's tokens, and their
-        count.
-        """
+        """Returns each request's tokens and their count, like the host's `sample_and_accept_draft_tokens`."""
         prompts = len(self._prompts)
         if not prompts:
             return self._verified_tokens(logits, draft_tokens)

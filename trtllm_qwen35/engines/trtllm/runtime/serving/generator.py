@@ -107,9 +107,10 @@ class HostGenerator(Generator):
         return ApiError(f"the engine failed: {first_line(cause)}")
 
     async def _probe_loop(self) -> None:
-        """A failed step gives its requests their errors, and only then ends the loop.
+        """Sends a one-token request to find out whether the host's loop is still alive.
 
-        The next one finds out.
+        A failed step gives its requests their errors and only then ends the loop, so only the next request
+        can tell.
         """
         generation = Generation(Prompt([0]), GREEDY, max_tokens=1)
         try:

@@ -1,4 +1,4 @@
-"""On both of the host's backends: an image reaches the model, or is refused with the reason."""
+"""Ensures on both of the host's backends that an image reaches the model, or is refused with the reason."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
