@@ -6,8 +6,10 @@ from .plan import Plan
 
 
 def tokens_a_second(plan: Plan, sequences: int) -> float | None:
-    """A step reads its weights once, and each sequence's state. It counts no KV cache, no arithmetic and
-    no traffic between GPUs, takes experts to be chosen evenly, and takes every draft to be accepted.
+    """Returns the upper bound, for steps that each read the weights once and every sequence's state.
+
+    It counts no KV cache, no arithmetic and no traffic between GPUs. It assumes that experts are chosen
+    evenly, and that every draft is accepted.
     """
     gpu, options, config = plan.target.gpu, plan.target.options, plan.checkpoint.config
     if gpu is None or gpu.bandwidth is None:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 
 class Provider(Enum):
-    """Who multiplies. The value is what `check` prints."""
+    """Whose kernel runs a module's GEMM. The value is what `check` prints."""
 
     UNQUANTIZED = "unquantized"
     HOST = "host"

@@ -49,7 +49,7 @@ class GemmSpec:
 
 
 def stored_group(linear: Linear) -> int:
-    """How many columns share a scale in the checkpoint; 0 for a whole row or more."""
+    """Returns how many columns share a scale in the checkpoint, or 0 for a whole row or more."""
     if linear.format is FP8_BLOCK:
         return BLOCK
     return linear.group_size if linear.format.grouped else 0
@@ -80,7 +80,7 @@ class HummingKernel(Kernel):
     provider = Provider.HUMMING
 
     def __init__(self, *, checks_dtype: bool = False) -> None:
-        """On a host the dtype is left to a check, because the host's own kernels take no other either."""
+        """On a host, a check reports the dtype instead, since the host's kernels take only 16 bits too."""
         self._checks_dtype = checks_dtype
 
     def obstacle(self, checkpoint: Checkpoint, module: ModuleSpec, target: Target) -> Obstacle | None:

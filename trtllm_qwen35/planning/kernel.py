@@ -1,4 +1,4 @@
-"""A kernel, as the planner sees it. A quantized module gets the first of its engine's that takes it."""
+"""A kernel, as the planner sees it. A quantized module gets its engine's first kernel that takes it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable

@@ -50,7 +50,7 @@ class Memory:
             return 1.0
         after_state = self.free - batch_size * self.state_per_sequence
         after_workspace = self.free - batch_size * self.per_sequence
-        # Few images are as large as they may be, so they never take more than the KV cache does.
+        # Few images reach the largest size, so their workspace never gets more than the KV cache does.
         after_workspace -= min(self.image_workspace, after_workspace // 2)
         return math.floor(100 * after_workspace / after_state) / 100 if after_workspace > 0 else 0.0
 

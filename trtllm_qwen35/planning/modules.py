@@ -86,7 +86,7 @@ class ModuleSpec:
         return self.copies * sum(rows * columns for rows, columns in self.shapes)
 
 
-# By the last part's name: the module, its style and its parts.
+# The key is the last part's name. The value is the fused module's name, its style and its parts.
 _FUSED = {
     "v_proj": ("qkv_proj", ParallelStyle.QKV, ("q_proj", "k_proj", "v_proj")),
     "up_proj": ("gate_up_proj", ParallelStyle.GATE_UP, ("gate_proj", "up_proj")),

@@ -12,7 +12,10 @@ ROUTER = Obstacle(Reason.UNSUPPORTED, "routers, gates and MTP's fc run only unqu
 
 
 def _mixes_divisors(checkpoint: Checkpoint, module: ModuleSpec) -> bool:
-    """A plan combines the scales of fused parts, and those of an MLP, as they are stored."""
+    """Whether some tensor scales divide and others multiply, among scales that a plan combines as stored.
+
+    A plan combines the scales of fused parts, and those of an MLP.
+    """
     parts = module.distinct_parts
     if module.name.endswith("down_proj"):
         tensors = checkpoint.mtp_tensors if module.name.startswith("mtp.") else checkpoint.tensors

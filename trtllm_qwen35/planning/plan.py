@@ -101,10 +101,7 @@ class Engine(ABC):
     def memory(self, plan: Plan) -> Memory: ...
 
     def resolve(self, plan: Plan) -> Target:
-        """Returns the target with the options that this engine decides for itself.
-
-        The plan has no modules yet.
-        """
+        """Returns the target with the options that this engine decides itself. `plan` has no modules yet."""
         return plan.target
 
     def inventories(self, plan: Plan) -> list[Inventory]:

@@ -40,7 +40,7 @@ class StateSpec:
 
     @property
     def nbytes(self) -> int:
-        """A native host also has a state of one byte a value."""
+        """The size of the whole state. A native host also has state types of one byte per value."""
         return self.conv_bytes + self.layers * math.prod(self.recurrent_shape) * DTYPE_BYTES.get(
             self.dtype, 1
         )

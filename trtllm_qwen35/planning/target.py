@@ -33,7 +33,7 @@ class Switches:
         return cls(**values)
 
     def assignments(self) -> list[str]:
-        """What to put before a command to give it these switches."""
+        """Returns the variable assignments that give a command these switches."""
         changed = [switch.name for switch in fields(self) if getattr(self, switch.name) != switch.default]
         return [f"{_variable(name)}={getattr(self, name):g}" for name in changed]
 
@@ -77,7 +77,7 @@ class Target:
 
 
 def model_dtype(config: TextConfig, requested: str) -> str:
-    """The host's kernels take 16-bit types only, so a float32 save runs in BF16 unless told."""
+    """Returns the model's dtype. The host's kernels are 16-bit, so float32 weights run in BF16 by default."""
     if requested == "auto":
         return "float16" if config.dtype == "float16" else "bfloat16"
     if requested not in DTYPE_BYTES:
