@@ -80,7 +80,7 @@ class Loader:
 
 class ServingEngine(Engine):
     launcher: str
-    """`module:function` of what takes a `Launch` and serves until it is stopped."""
+    """The `module:function` that takes a `Launch` and serves until it is stopped."""
     loader = Loader()
 
     @abstractmethod

@@ -33,7 +33,7 @@ class GemmSpec:
     """How many columns share a scale; 0 for a whole row or more."""
     zero_points: bool
     experts: int
-    """0 for a dense GEMM."""
+    """The number of experts, or 0 for a dense GEMM."""
 
     def nbytes(self, dtype: str) -> int:
         codes = round_up(self.rows, 64) * round_up(self.columns, 32) * self.format.bits // 8

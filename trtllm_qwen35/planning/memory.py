@@ -17,7 +17,10 @@ class Memory:
     kv_per_token: int
     gpu_bytes: int | None
     workspace_per_sequence: int = 0
-    """A mixed step needs this. The host doesn't see it when it sizes the KV cache."""
+    """The workspace of a step with prompts and decodes.
+
+    The host doesn't see it when it sizes the KV cache.
+    """
     step: int = 0
     """The activations of a step of `max_num_tokens`, which the host leaves room for."""
     image_workspace: int = 0

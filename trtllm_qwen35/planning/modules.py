@@ -40,7 +40,7 @@ class ModuleSpec:
     weight_scale: float | None = None
     """The one scale that the kernel takes for the whole weight. Experts have their own."""
     input_scale: float | None = None
-    """None where activations are scaled at run time."""
+    """The activation scale, or None where activations are scaled at run time."""
     output_factors: tuple[float, ...] = ()
     """For each part, its own scale over `weight_scale`; empty when they all agree."""
 

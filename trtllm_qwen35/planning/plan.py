@@ -81,7 +81,7 @@ class Plan:
 class Check:
     run: Callable[[Plan], Iterable[Finding]]
     at_load: bool = True
-    """False for advice that a running host gives itself, or that a load acts on."""
+    """This is false for advice that a running host gives itself, or that a load acts on."""
     needs_release: bool = False
     """The check is skipped if the host's release is unknown."""
 

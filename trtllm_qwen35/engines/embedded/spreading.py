@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 WEIGHT_SHARE = 0.8
-"""Of a GPU's memory; the rest is for activations and caches. An estimate, not measured on a GPU."""
+"""The share of a GPU's memory for weights; the rest is for activations and caches.
+
+It is an estimate, not measured on a GPU.
+"""
 
 
 def spread(fixed_bytes: int, layer_bytes: Sequence[int], free_bytes: Iterable[int]) -> list[int]:

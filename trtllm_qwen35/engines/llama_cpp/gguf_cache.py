@@ -14,8 +14,7 @@ from ...findings import Severity, log, logger, printable
 
 _FILE = "model.gguf"
 _SEAL = "seal"
-"""This file has the digest of an entry's checkpoint, and the fingerprint of its files when they were sound.
-"""
+"""This file has a digest of the entry's checkpoint, and a fingerprint of its files when they were sound."""
 _FORMAT = ("0.1.0", 1)
 """These begin every stored key. Raise the number when the converter writes other bytes for a checkpoint."""
 _SAMPLES, _SAMPLE_BYTES = 64, 256 << 10

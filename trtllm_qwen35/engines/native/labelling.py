@@ -19,7 +19,7 @@ class _Loads(NamedTuple):
     """The first release that loads a label."""
 
     alone: Since | None = None
-    """As the checkpoint's one algorithm."""
+    """The first release that loads it as the checkpoint's only algorithm."""
     mixed: Since | None = None
 
 
@@ -63,9 +63,9 @@ class Labelling:
 
     mixed: bool
     obstacles: dict[str, str]
-    """By module: why the host can't load it as stored."""
+    """Each module that the host can't load as stored, with the reason."""
     as_declared: dict[str, str]
-    """The same under the labelling that the checkpoint has."""
+    """The obstacles under the labelling that the checkpoint declares."""
 
 
 def _table(checkpoint: Checkpoint, module: ModuleSpec) -> dict[str, _Loads]:

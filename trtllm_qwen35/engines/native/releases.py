@@ -18,6 +18,6 @@ MIXED_DENSE_MLP = Since.of("1.3.0rc26", "PR 18387")
 MIXED_CHANNEL = Since.of("1.3.0rc26", "PR 17433, PR 18387")
 FP8_IN_PROJ = Since.of("1.3.0rc29", "PR 19519")
 FLAT_BLOCK_FP8 = Since.of(None, "_torch/models/modeling_qwen3_5.py after PR 16598", earliest="1.3.0rc24")
-"""That file has the fault, and no change that mends it was found."""
+"""That source file has the fault, and no change that mends it was found."""
 MIXED_COMPRESSED = Since.of(None, "issue 17723, PR 17725", earliest="1.3.0rc25")
 """compressed-tensors' NVFP4 and several groups. The pull request was last seen open."""

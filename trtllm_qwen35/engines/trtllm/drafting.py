@@ -24,7 +24,7 @@ BY_DECODING_TYPE = {
     "NGram": Drafting.NGRAM,
 }
 MULTI_TOKEN_SMS = (100, 103)
-"""Where the host's usual attention kernel takes several tokens for each decoding request."""
+"""The SMs on which the host's usual attention kernel takes several tokens for each decoding request."""
 
 
 def drafting(plan: Plan) -> Drafting | None:

@@ -41,7 +41,7 @@ READ_HOST_CHECKS = (
     Check(options.graph_padding, at_load=False),
     Check(speculation.absent_mtp, at_load=False),
 )
-"""For every model whose source we have read."""
+"""These checks apply to every model whose source we have read."""
 OUR_MODEL_CHECKS = (
     *READ_HOST_CHECKS,
     Check(weights.dequantized),

@@ -28,7 +28,7 @@ def mrope_config(positions: torch.Tensor) -> dict[str, torch.Tensor]:
 class InputProcessor:
     """This is no subclass of `DefaultInputProcessor`, because the host takes those for text-only."""
 
-    # Hashes serve only block reuse, which this model can't have.
+    # Hashes serve only block reuse, which prompts with media bypass.
     multimodal_hashing_supported = False
     support_mm_disagg = False
 

@@ -21,10 +21,10 @@ class Tensor:
     kind: GgufType
     shape: tuple[int, ...]
     runs: Callable[[], Iterator[np.ndarray]]
-    """Its bytes, a piece at a time."""
+    """Yields the tensor's bytes, a piece at a time."""
     source: Linear | None = None
     rounding: Rounding = field(default_factory=Rounding)
-    """Known once `runs` is used up."""
+    """The rounding error, which is known once `runs` is used up."""
 
     @cached_property
     def nbytes(self) -> int:

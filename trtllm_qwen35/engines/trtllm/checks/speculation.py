@@ -29,7 +29,7 @@ def saving_states(plan: Plan) -> Iterator[Finding]:
 
 
 def captured_layers_exist(plan: Plan, chosen: Sequence[int] | None, lowest: int = 0) -> Iterator[Finding]:
-    """For a layer that doesn't exist, or that its default names twice, the host reads unwritten memory."""
+    """Refuses a missing layer, or one that the default names twice: the host would read unwritten memory."""
     count = plan.checkpoint.config.num_hidden_layers
     fix = f"list layers from 0 to {count - 1} in eagle3_layers_to_capture"
     if chosen is None:

@@ -27,7 +27,7 @@ from ..speculation.replay import Replay
 from ..state import Pools
 
 Path = Callable[[], Sequence[Tensor]]
-"""It returns every tensor that it computes or changes."""
+"""A path returns every tensor that it computes or changes."""
 
 
 class Trial(NamedTuple):

@@ -11,7 +11,7 @@ from .trials import Path, Trial
 
 # The unfused path rounds to 16 bits between its kernels, which accounts for about a quarter of this.
 ERROR_LIMIT = 0.025
-"""The largest difference in any row, over the size of that row or of a usual one."""
+"""The limit on any row's error norm, relative to the larger of that row's norm and the mean row's."""
 SLOWER = 1.05
 _TIMING_MILLISECONDS = 5
 
