@@ -26,11 +26,14 @@ class HostCapabilities:
     """
 
     release: Release | None
-    """None where no host is installed or named. The capabilities are then `ASSUMED_RELEASE`'s."""
+    """The release is None where no host is installed or named.
+
+    The capabilities are then those of `ASSUMED_RELEASE`.
+    """
     qwen3_next: bool = _since("1.2.0rc1", "modeling_qwen3_next.py at 1.2.0rc1")
-    """Has the layers that our Qwen3.5 runs on."""
+    """The host has the layers that our Qwen3.5 runs on."""
     native: bool = _since("1.3.0rc9", "PR 12242")
-    """Has its own Qwen3.5."""
+    """The host has its own Qwen3.5."""
     safe_graph_padding: bool = _since("1.2.0", "mamba_cache_manager.py at 1.3.0rc3")
     """The padding rows of a CUDA graph leave other requests' recurrent state alone."""
     block_publishing: bool = _since("1.2.0rc1", "resource_manager.py at 1.2.0rc1")
@@ -44,7 +47,7 @@ class HostCapabilities:
     eagle3_name: bool | None = _since("1.3.0rc3", "llmapi/llm_args.py at 1.2.1", earliest="1.3.0rc0")
     """It takes `decoding_type: Eagle3`, as well as `Eagle`."""
     model_kwargs: bool | None = _since("1.3.0rc3", "llmapi/llm_args.py at 1.2.1", earliest="1.3.0rc0")
-    """Its PyTorch backend has that option."""
+    """Its PyTorch backend has the `model_kwargs` option."""
     chunked_prefill_flag: bool = _since("1.2.0", "commands/serve.py at 1.3.0rc3")
     tool_parsers: bool = _since("1.2.0", "commands/serve.py at 1.3.0rc3")
     qwen3_parser: bool = _since("1.2.0", "llmapi/reasoning_parser.py at 1.3.0rc3")
@@ -92,13 +95,13 @@ class HostCapabilities:
     """Its default sampler applies the three penalties and `min_p`."""
     penalties_with_drafts: bool | None = _since("1.3.0rc25", "PR 17701")
     grammars_with_drafts: bool | None = _since("1.3.0rc29", "PR 19455", earliest="1.3.0rc28")
-    """Before, xgrammar beside MTP or EAGLE3 could deadlock the warm-up."""
+    """Grammars work with drafts. On earlier hosts, xgrammar with MTP or EAGLE3 could deadlock the warm-up."""
     generation_config: bool | None = _since("1.3.0rc24", "PR 17213")
     """It has an option to take unset sampling fields from generation_config.json."""
 
     @property
     def mtp_length_key(self) -> str:
-        """In `speculative_config`: how many tokens MTP drafts in a step."""
+        """The key in `speculative_config` that says how many tokens MTP drafts in a step."""
         return "max_draft_len" if self.one_draft_length else "num_nextn_predict_layers"
 
     def __str__(self) -> str:
@@ -108,7 +111,7 @@ class HostCapabilities:
 SINCE: dict[str, Since] = {row.name: row.metadata["since"] for row in fields(HostCapabilities)[1:]}
 AUTODEPLOY_REMOVED = Since.of("1.3.0rc29", "PR 19028")
 
-# The files that would show a capability, and the pattern that does.
+# Each capability has the files to search, and the pattern that shows it.
 _SIGNS = {
     "safe_graph_padding": (
         "_torch/pyexecutor/mamba_cache_manager.py",
@@ -149,7 +152,7 @@ _NATIVE_SIGNS = {
     "marlin_for_moe": ((_MODEL,), r"\b_get_qwen35_moe_model_defaults\b"),
     "nvfp4_head_on_sm120": ((_MODEL,), r"get_sm_version\(\) in \(100, 103, 120\b"),
 }
-# Every prompt's state is cleared, whether or not this is its first chunk.
+# This matches source that clears a prompt's state on every chunk, and not only on its first.
 _CLEARS_EVERY_CHUNK = r"ssm_states\[state_indices_p\] = (0\b|torch\.zeros)"
 
 
@@ -164,7 +167,11 @@ UNKNOWN_HOST = replace(capabilities_of(ASSUMED_RELEASE), release=None)
 
 
 def _installed_release(native: bool) -> Release:
-    """A development build's number may contradict its files. It then counts as the nearest that doesn't."""
+    """Returns the installed release.
+
+    If a development build's files contradict its number, it counts as the nearest release that they don't
+    contradict.
+    """
     name = host_version() or "of an unknown version"
     with contextlib.suppress(Qwen35Error):
         release = Release.parse(name)
@@ -197,7 +204,7 @@ def probe_host() -> HostCapabilities:
     if native:
         found["autodeploy_moe"] = has_file("_torch/auto_deploy/models/custom/modeling_qwen3_5_moe.py")
         found |= _native_signs(table)
-    else:  # the signs were read in classic hosts, and later ones have moved some
+    else:  # These signs were read in classic hosts, and later hosts have moved some of them.
         for capability, (files, pattern) in _SIGNS.items():
             if source := host_source(files):
                 found[capability] = re.search(pattern, source) is not None

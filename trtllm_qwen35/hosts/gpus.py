@@ -27,7 +27,7 @@ class Gpu:
 
     @property
     def system_bytes(self) -> int:
-        """What a recipe leaves to a system that shares this memory."""
+        """The memory that a recipe leaves to the system, where the GPU shares the system's memory."""
         return min(16 << 30, self.memory_bytes // 4)
 
     @property
@@ -106,7 +106,7 @@ _CARDS = {
     "p40": _Card("P40", 61, 22.5, 346),
     "gtx1080ti": _Card("GTX 1080 Ti", 61, 11, 484),
 }
-# Other words, such as Laptop, Ti or 3g.40gb, name a card with another memory.
+# These words leave the card the same. Others, such as Laptop, Ti or 3g.40gb, name one with another memory.
 _SAME_CARD = re.compile(
     r"80gb|480gb|hbm\w*|sxm\d?|pcie|nvl|blackwell|workstation|server|edition|generation|max|q|ac"
 )
@@ -122,7 +122,7 @@ def _words(text: str) -> set[str]:
 
 
 def _card(text: str) -> _Card | None:
-    """A driver's name has further words. The card whose label shares the most words with it is meant."""
+    """Finds a card by name. A driver's name has extra words, so the label with the most matches wins."""
     key, by_label = _key(text), {_key(card.name): card for card in _CARDS.values()}
     if card := _CARDS.get(key) or _CARDS.get(f"rtx{key}") or by_label.get(key):
         return card
@@ -133,7 +133,7 @@ def _card(text: str) -> _Card | None:
 
 
 def parse_gpu(text: str) -> Gpu:
-    """`rtx5090`, `NVIDIA GeForce RTX 5090` and the like, or `sm120:32GiB`."""
+    """Parses a name such as `rtx5090` or `NVIDIA GeForce RTX 5090`, or a spec such as `sm120:32GiB`."""
     if match := _SPELLED_OUT.fullmatch(text.strip().lower()):
         return Gpu(text.strip(), int(match[1]), int(float(match[2]) * 2**30))
     if card := _card(text):

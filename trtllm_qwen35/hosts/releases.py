@@ -13,7 +13,7 @@ LATEST = "1.4.0rc1"
 @dataclass(frozen=True, order=True)
 class Release:
     version: Version
-    """Without a `.dev`, `.post` or local part: such a build counts as the release that it names."""
+    """The version without a `.dev`, `.post` or local part: such a build counts as the release it names."""
     name: str = field(compare=False)
 
     @classmethod
@@ -42,11 +42,11 @@ class Since:
     """
 
     release: Release | None
-    """The first that is known to have it; None if none is."""
+    """The first release that is known to have it, or None if none is."""
     source: str
     """TensorRT-LLM's pull requests and issues, or a file of the host at a release."""
     earliest: Release
-    """The first that may have it."""
+    """The first release that may have it."""
 
     @classmethod
     def of(cls, release: str | None, source: str, *, earliest: str = "") -> "Since":
@@ -55,7 +55,7 @@ class Since:
         )
 
     def holds(self, release: Release) -> bool | None:
-        """None where that is not known."""
+        """Whether `release` has the capability, or None if that is not known."""
         if release < self.earliest:
             return False
         return True if self.release and release >= self.release else None
@@ -65,7 +65,7 @@ class Since:
 
     @property
     def doubt(self) -> str:
-        """What to say of a release between the two."""
+        """The text that describes the doubt about a release between `earliest` and `release`."""
         latest = f" and {self.release} at the latest" if self.release else ""
         return f"the release that changed this is not known: {self.earliest} at the earliest{latest}"
 

@@ -35,7 +35,7 @@ def has_file(path: str) -> bool:
 
 
 def host_source(pattern: str) -> str:
-    """The text of the host's files that match; empty if there are none."""
+    """Returns the text of the host's files that match, or an empty string if there are none."""
     folder = host_folder()
     files = sorted(folder.glob(pattern)) if folder else []
     return "".join(file.read_text(encoding="utf-8") for file in files)
@@ -69,7 +69,7 @@ def has_autodeploy() -> bool:
 
 
 def missing_symbols(symbols: Iterable[str]) -> list[str]:
-    """Those of `module:attribute.attribute`, relative to the host, that it lacks."""
+    """Returns the symbols that the host lacks. Each is `module:attribute.attribute`, relative to the host."""
     missing = []
     for symbol in symbols:
         module, _, path = symbol.partition(":")

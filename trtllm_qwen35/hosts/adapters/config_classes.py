@@ -28,7 +28,7 @@ def _keep_as_class_attributes(original: Callable[..., Any], cls: type, *args: An
     if cls.__module__.startswith(HOST + "."):
         annotations = cls.__annotations__
         for name in [name for name in annotations if isinstance(vars(cls).get(name), dict | list | set)]:
-            del annotations[name]  # only what is annotated becomes a field
+            del annotations[name]  # Only an annotated attribute becomes a field.
     return original(cls, *args, **kwargs)
 
 

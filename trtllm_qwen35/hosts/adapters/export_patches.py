@@ -1,4 +1,7 @@
-"""Replacements for AutoDeploy's export patches. It applies each to every model, so one can stop all."""
+"""Replacements for AutoDeploy's export patches.
+
+It applies all to every model, so one fault stops them all.
+"""
 
 import contextlib
 import functools
@@ -27,7 +30,7 @@ def _no_autocast(*args: Any, **kwargs: Any) -> contextlib.nullcontext[None]:
 
 
 def _bamba_mixer(original: Callable[..., Any], exportable: Callable[..., Any]) -> Callable[..., Any]:
-    """The host's `exportable`, called as the installed Transformers calls `original`."""
+    """Returns the host's `exportable` with the signature of the installed Transformers' `original`."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -58,7 +61,8 @@ def bamba_changes(modeling: Any, exportable: Callable[..., Any]) -> Iterator[Cha
     ):
         if hasattr(owner, name):
             yield owner, name, value
-    if hasattr(modeling, "HybridMambaAttentionDynamicCache"):  # the model takes an empty one for none
+    # The model would take an empty cache for no cache.
+    if hasattr(modeling, "HybridMambaAttentionDynamicCache"):
         yield modeling.HybridMambaAttentionDynamicCache, "__bool__", lambda cache: True
 
 
@@ -83,7 +87,7 @@ def _interface() -> Any:
 def export_patch(
     key: str, expects: str, module: str, changes: Callable[[Any], Iterator[Change]], outcome: str
 ) -> Adapter:
-    """For the host's patch `key`, which changes the classes in `module`."""
+    """Returns the adapter for the host's export patch `key`, which changes the classes in `module`."""
 
     def probe() -> bool:
         interface = _interface()
@@ -103,7 +107,8 @@ def export_patch(
         def context(patch: Any) -> Any:
             return replaced(changes(modeling))
 
-        with context(None):  # so that a fault of ours shows in the report, and not in every export
+        # Try it once, so that a fault of ours shows in the report and not in every export.
+        with context(None):
             pass
         patch = type(f"Probing_{key}", (interface.ContextManagerPatch,), {"init_context_manager": context})
         interface.ExportPatchRegistry.register(key)(patch)

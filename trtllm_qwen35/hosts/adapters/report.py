@@ -10,7 +10,7 @@ from .adapter import Adapter, Moment, Row, State
 
 
 def _import_autodeploy() -> str:
-    """Why it can't be imported; empty if it can."""
+    """Imports AutoDeploy. Returns why that failed, or an empty string."""
     try:
         importlib.import_module(AUTODEPLOY)
     except Exception as error:

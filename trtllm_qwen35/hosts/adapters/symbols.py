@@ -20,7 +20,7 @@ def too_new(what: str) -> Qwen35Error:
 
 
 def _refusing(name: str) -> type:
-    """A class serves for annotations and assignments too. Calling it raises."""
+    """Returns a stand-in that raises when called. It is a class, to suit annotations and assignments too."""
 
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise too_new(f"{name} was removed, so a model that needs it can't run")
@@ -29,21 +29,21 @@ def _refusing(name: str) -> type:
 
 
 def _imports(file: str, module: str, name: str) -> bool:
-    """Whether the import is at the margin. Hosts that expect it to fail have it inside a `try`."""
+    """Whether `file` has the import unindented. Hosts that expect it to fail have it inside a `try`."""
     names = r"(?:\([^)]*|(?:\\\n|[^\n])*)"
     return bool(re.search(rf"^from {re.escape(module)} import {names}\b{name}\b", host_source(file), re.M))
 
 
 def _module(name: str) -> Any:
     if name == "transformers":
-        # Importing this runs the package again, and drops what was set on the first one.
+        # Importing this runs the package's module again, which drops whatever was set on the first copy.
         importlib.import_module("transformers.processing_utils")
     importlib.import_module(name)
     return sys.modules[name]
 
 
 def removed(symbol: str, files: tuple[str, ...], successor: Callable[[], Any] | None = None) -> Adapter:
-    """For `symbol`, which the host imports in `files`. With no successor, using it raises."""
+    """Returns the adapter for `symbol`, which the host imports in `files`. With no successor, use raises."""
     module, _, name = symbol.rpartition(".")
 
     def probe() -> bool:

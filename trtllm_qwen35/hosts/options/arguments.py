@@ -14,7 +14,7 @@ class Arguments:
     overrides: dict[Key, Any] = field(default_factory=dict)
 
     def get(self, *key: str) -> Any:
-        """None for a field that is at the host's default because nobody set it."""
+        """Returns an argument's value, or None if nobody set it and it is at the host's default."""
         if key in self.overrides:
             return self.overrides[key]
         owner, value = None, self.values

@@ -41,7 +41,7 @@ def _unreadable(message: str, fix: str, place: str) -> Qwen35Error:
 
 
 def _keys(root: yaml.Node, name: str) -> Iterator[tuple[Key, int]]:
-    """Walks the document with its aliases expanded, as its users will, and stops if that is too much."""
+    """Yields each key with its line. It expands aliases as a loader will, and raises if that is too much."""
     pending: list[tuple[Key, int, yaml.Node]] = [((), 0, root)]
     count = 0
     while pending:

@@ -65,7 +65,7 @@ def _letters(name: object) -> str:
 
 
 class OptionReader:
-    """Each method gives None for a value that is unset, or wrong and reported."""
+    """Reads options. Each method returns None for a value that is unset, or that it has reported as wrong."""
 
     def __init__(
         self, source: OptionsFile | Arguments, host: HostCapabilities, flags: dict[Key, Any] | None = None
@@ -89,7 +89,7 @@ class OptionReader:
         return used
 
     def report(self, key: Key, value: Any, expected: str, meant: object) -> None:
-        """If nothing is known to be meant, the fix is to remove the option."""
+        """Reports an invalid value. The fix sets it to `meant`, or removes the option if `meant` is None."""
         name = ".".join(key)
         fix = remove_option(name) if meant is None else set_option(name, meant)
         message = f"{name} is {value!r:.80}, and must be {expected}"
@@ -120,7 +120,10 @@ class OptionReader:
         return self.typed(kind, *key)
 
     def choice(self, choices: Sequence[str], *key: str, open_ended: bool = False) -> str | None:
-        """The host compares exactly. With `open_ended`, only a near miss of one of `choices` is wrong."""
+        """Reads one of `choices`, which the host compares exactly.
+
+        With `open_ended`, only near misses fail.
+        """
         value = self.get(*key)
         if value is None or value in choices:
             return value
@@ -138,7 +141,7 @@ class OptionReader:
 
 def _parallelism(read: OptionReader, world_size: int) -> dict[str, Any]:
     tp_size = max(read.typed(_COUNT, "tensor_parallel_size") or 1, world_size)
-    # The host derives either size of the experts' division from the other, and takes -1 for unset.
+    # The host derives the experts' EP size and TP size from each other, and takes -1 for unset.
     ep_size = max(read.typed(_COUNT_OR_UNSET, "moe_expert_parallel_size") or 0, 0)
     expert_tp_size = max(read.typed(_COUNT_OR_UNSET, "moe_tensor_parallel_size") or 0, 0) or tp_size
     if ep_size and tp_size % ep_size:
@@ -181,7 +184,7 @@ def _caches(read: OptionReader) -> dict[str, Any]:
 
 
 def _classic_draft_tokens(read: OptionReader, kind: str) -> int | None:
-    """Where a count is missing, the host fails an assertion that has no message."""
+    """Reads the draft length. A missing count is reported, since the host would fail a bare assertion."""
     if kind == "NGram":
         read.required(_COUNT, 3, SPECULATION, "max_matching_ngram_size")
     if kind in ("NGram", "Eagle", "Eagle3"):
@@ -224,7 +227,10 @@ def _speculation(read: OptionReader) -> dict[str, Any]:
 
 
 def _graph_sizes(read: OptionReader) -> None:
-    """The host takes both options only if the list is the one that it would make, which ends in the other."""
+    """Checks that `batch_sizes` and `max_batch_size` agree, if the CUDA graph config has both.
+
+    The host takes both only if the list is the one that it would make, which ends in `max_batch_size`.
+    """
     sizes = read.typed(_Type(list[PositiveInt], "a list of whole numbers"), _GRAPHS, "batch_sizes")
     largest = read.typed(COUNT_OR_0, _GRAPHS, "max_batch_size")
     if sizes and largest and (max(sizes) != largest or not {1, 2, 4} & set(range(largest + 1)) <= set(sizes)):
@@ -249,7 +255,8 @@ def read_common_options(
     attn_backend = read.name(attention, "attn_backend")
     read.choice(("xgrammar", "llguidance"), "guided_decoding_backend")
     read.name(("auto", "TorchSampler", "TRTLLMSampler"), "sampler_type")
-    if not isinstance(read.source, Arguments):  # The host has checked those, and has filled in both options.
+    # A running host has checked its arguments already, and has filled in both graph options.
+    if not isinstance(read.source, Arguments):
         _graph_sizes(read)
     values = {
         **_parallelism(read, world_size),

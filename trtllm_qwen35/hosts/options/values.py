@@ -7,7 +7,7 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # `trtllm-serve` passes this whether or not the user chose it.
 UNSET_BATCH_SIZE = 2048
 DEFAULT_SNAPSHOT_INTERVAL = 256
-"""That of the native hosts that have a default."""
+"""The default of those native hosts that have one."""
 KV = "kv_cache_config"
 SPECULATION = "speculative_config"
 SAVE_STATE = "SaveState"
@@ -42,11 +42,11 @@ class Backend(Enum):
 
 @dataclass(frozen=True)
 class Options:
-    """None means that the user set nothing."""
+    """The options that bear on a plan. A field is None if the user set nothing."""
 
     tp_size: int = 1
     world_size: int = 1
-    """AutoDeploy's word for `tp_size`, which counts it too."""
+    """AutoDeploy's name for the tensor-parallel size. `tp_size` is never less than this."""
     pp_size: int = 1
     cp_size: int = 1
     ep_size: int = 1
@@ -88,10 +88,10 @@ class Options:
 
     @property
     def head_ranks(self) -> int:
-        """Among how many ranks the heads, and all weights but the experts', are divided."""
+        """The number of ranks that divide the heads, and all weights but the experts'."""
         return 1 if self.attention_dp else self.tp_size
 
     @property
     def expert_tp_size(self) -> int:
-        """Among how many ranks each expert is divided."""
+        """The number of ranks that divide each expert."""
         return max(self.tp_size // self.ep_size, 1)
