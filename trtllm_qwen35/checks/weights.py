@@ -38,10 +38,10 @@ def stored(plan: Plan) -> Iterator[Finding]:
         message = "a LoRA adapter lies beside these weights, and is ignored: this serves the weights alone"
         fix = f"unless they include it, merge it: {merge_command(checkpoint.folder, checkpoint.folder)}"
         yield warning("lora-adapter", message, fix, checkpoint.folder / ADAPTER_CONFIG)
-    # Those of routed experts are too many to read here, and are checked as they load.
+    # The tensor scales of routed experts are too many to read here, and are checked as they load.
     for linear in () if checkpoint.headers_only else checkpoint.tensors.linears.values():
         if linear.tensor_scale:
-            read_scalar(linear.tensor_scale)  # which refuses a bad one
+            read_scalar(linear.tensor_scale)  # This raises for a bad scale.
     experts = [module for module in plan.modules if module.is_experts]
     plain = [module for module in experts if module.parts[0].format is PLAIN]
     if checkpoint.metadata.algorithms and plain and len(plain) == len(experts):
