@@ -28,10 +28,10 @@ class DecodingLinear(nn.Module):
 
 
 class DecodingExperts(nn.Module):
-    """In place of Transformers 5's stacked experts. Only those that a token chose are decoded."""
+    """Replaces Transformers 5's stacked experts, and decodes only the experts that a token chose."""
 
     def __init__(self, parts: Sequence[nn.Module]) -> None:
-        """Gate, up and down of each expert in turn."""
+        """`parts` has the gate, up and down projections of each expert in turn."""
         super().__init__()
         self.parts = nn.ModuleList(parts)
 

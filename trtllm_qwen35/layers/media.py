@@ -47,7 +47,10 @@ def _invalid(message: str, fix: str) -> Qwen35Error:
 
 
 def _picture(value: Any) -> Any:
-    """From a PIL image, the host's [3, height, width] tensor of 0 to 1, or a [height, width, 3] array."""
+    """Returns an RGB image from a PIL image, a `[height, width, 3]` array, or the host's tensor.
+
+    That tensor is `[3, height, width]`, with values from 0 to 1.
+    """
     from PIL import Image
 
     if isinstance(value, torch.Tensor) and value.dim() == 3 and len(value) == 3 and value.numel():
@@ -77,7 +80,7 @@ def _fitted(size: tuple[int, int], frames: int, step: int, scaling: Scaling) -> 
 
 
 def _patches(frames: list[Any], size: tuple[int, int], tower: TowerConfig, scaling: Scaling) -> torch.Tensor:
-    """[time, rows, columns, values]. The patches that merge into one token come together in memory."""
+    """Returns `[time, rows, columns, values]`, where patches that merge into one token are adjacent."""
     from PIL import Image
 
     depth, merge, patch = tower.temporal_patch_size, tower.spatial_merge_size, tower.patch_size
@@ -100,7 +103,10 @@ def _image(image: Any, config: VisionConfig) -> tuple[torch.Tensor, list[str]]:
 
 
 def _video(video: Any, config: VisionConfig) -> tuple[torch.Tensor, list[str]]:
-    """Frames, or later hosts' `VideoData`, which says when each was taken. All of them are used."""
+    """Returns the patches and time stamps of a video, using all of its frames.
+
+    `video` is a sequence of frames, or later hosts' `VideoData`, which says when each frame was taken.
+    """
     given, metadata = getattr(video, "frames", video), getattr(video, "metadata", None) or {}
     is_frames = isinstance(given, Sequence | np.ndarray | torch.Tensor) and len(given)
     frames = [_picture(frame) for frame in (given if is_frames else [None])]
@@ -124,7 +130,10 @@ def with_limits(config: VisionConfig, limits: Mapping[str, Any]) -> VisionConfig
 
 
 def _positions(length: int, rows: torch.Tensor, frames: list[tuple[int, int]]) -> torch.Tensor:
-    """Text counts on in all three axes. A frame's tokens share a time, and spread over height and width."""
+    """Returns the mRoPE positions, `[3, length]`.
+
+    Text advances all three axes together. A frame's tokens share a time, and spread over height and width.
+    """
     positions, placed, delta = torch.arange(length).repeat(3, 1), 0, 0
     for height, width in frames:
         first, count = int(rows[placed]), height * width
@@ -180,7 +189,7 @@ def prepare_prompt(
 
 
 def continued(positions: torch.Tensor, length: int) -> torch.Tensor:
-    """[..., tokens], lengthened if need be for text that follows."""
+    """Extends `[..., tokens]` positions to `length`, if need be, for the text that follows."""
     known = positions.shape[-1]
     first = int(positions.max()) + 1 if known else 0
     more = torch.arange(first, first + max(length - known, 0), dtype=positions.dtype, device=positions.device)

@@ -1,4 +1,4 @@
-"""The vision tower is Transformers' own: Qwen3.5's, or under 4.57 the equal one of Qwen3-VL."""
+"""Loads the vision tower as Transformers' own: Qwen3.5's, or under 4.57 the equivalent one of Qwen3-VL."""
 
 import dataclasses
 import importlib
@@ -18,13 +18,13 @@ _FAMILIES = {"qwen3_5": "Qwen3_5VisionModel", "qwen3_vl": "Qwen3VLVisionModel"}
 
 
 def tower_of(checkpoint: Checkpoint) -> VisionTower:
-    """For a checkpoint that `why_no_images` has passed."""
+    """Returns the vision tower of a checkpoint that `why_no_images` has passed."""
     assert checkpoint.vision is not None
     return checkpoint.vision
 
 
 def tower_class() -> Any:
-    """Raises if this environment can't take images."""
+    """Returns Transformers' class for the tower. Raises if this environment can't take images."""
     if importlib.util.find_spec("PIL") is None:
         raise refusal("package-missing", "images need Pillow", "pip install pillow")
     for family, name in _FAMILIES.items():

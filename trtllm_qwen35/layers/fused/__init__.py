@@ -1,4 +1,4 @@
-"""Triton kernels for the work between a decode step's matrix products.
+"""Triton kernels for the work between a decode step's GEMMs.
 
 Each function is one launch. Its `plain_` twin states the same arithmetic in torch, and tests compare the two.
 """

@@ -33,7 +33,7 @@ def _prepare_kernel(
     source = projected + token * row_stride + tl.where(head < HEADS, 2 * head, HEADS + head) * DIM
     x = tl.load(source + d).to(tl.float32)
     if head < HEADS + KV_HEADS:
-        # A channel turns together with the one that is `FREQUENCIES` away.
+        # RoPE rotates each channel together with the one that is `FREQUENCIES` away.
         turns, frequency = d < 2 * FREQUENCIES, d % FREQUENCIES
         partner = tl.where(d < FREQUENCIES, d + FREQUENCIES, frequency)
         scale = tl.rsqrt(tl.sum(x * x, 0) / DIM + eps)

@@ -32,7 +32,8 @@ class DeltaWeights(NamedTuple):
 class Updates(NamedTuple):
     """What drafted tokens would write to the state. The leading axes are `[sequences, tokens]`.
 
-    A step that is given these fills them and leaves the state alone. For `commit` they have every layer.
+    A step that is given these buffers fills them and leaves the state alone. For `commit` they have a further
+    leading axis, for the layers.
     """
 
     inputs: Tensor
@@ -133,7 +134,7 @@ def _advance(state: tl.tensor, key: tl.tensor, value: tl.tensor, g: tl.tensor, b
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """`log(1 + e)` would lose a small `e`, which decides the decay of a slow head."""
+    """Softplus, with a series for small `e`: `log(1 + e)` would lose it, and it sets a slow head's decay."""
     e = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e * (1 / 3 - e / 4))), tl.log(1 + e))
 
@@ -234,7 +235,7 @@ def _commit_kernel(
 
 
 def commit(spec: StateSpec, windows: Tensor, states: Tensor, updates: Updates, accepted: Tensor) -> None:
-    """Advances every layer's state over each sequence's first `accepted` tokens. The layers come first."""
+    """Advances every layer's state over each sequence's first `accepted` tokens. Axis 0 is the layer."""
     (channels, width), (layers, sequences, tokens, _) = spec.conv_shape, updates.inputs.shape
     parts = triton.cdiv(spec.value_dim, _COMMIT_COLUMNS)
     _commit_kernel[len(accepted), spec.value_heads * parts, layers](

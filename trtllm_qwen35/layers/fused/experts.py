@@ -1,4 +1,4 @@
-"""The work around the routed experts' two grouped products, for a step of a few tokens."""
+"""The work around the routed experts' two grouped GEMMs, for a step of a few tokens."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 MOST_TOKENS = 64
-"""In place of a sort, each token's program routes every token again. That pays only for a few."""
+"""Instead of a sort, each token's program routes every token again, which pays only for a few tokens."""
 _BLOCK, _TOKEN_BLOCK = 512, 8
 
 
 class Routing(NamedTuple):
     inputs: Tensor
-    """A row for each choice of one of this rank's experts, by expert. The rows after those are unwritten."""
+    """A row for each choice of a local expert, grouped by expert. The rows after those are unwritten."""
     offsets: Tensor
     """The row at which each of the rank's experts starts, and then where the last one ends."""
     rows: Tensor
@@ -26,7 +26,7 @@ class Routing(NamedTuple):
 
 @triton.jit
 def _scores(place: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """A row that pads a CUDA graph may hold NaN, and must still choose experts that exist."""
+    """Loads finite scores: a row that pads a CUDA graph may hold NaN, and must still choose real experts."""
     scores = tl.load(place, exists, other=0).to(tl.float32)
     return tl.where(exists, tl.where(scores > -1e30, tl.minimum(scores, 1e30), -1e30), float("-inf"))
 
@@ -85,7 +85,10 @@ def _empty_routing(x: Tensor, top_k: int, count: int) -> Routing:
 
 
 def route(x: Tensor, logits: Tensor, top_k: int, first: int, count: int) -> Routing:
-    """The rank has `count` experts from `first` on. Among equal logits, the lower expert wins."""
+    """Groups the tokens by expert, for this rank's `count` experts from `first` on.
+
+    Lower experts win ties.
+    """
     routing, (tokens, experts) = _empty_routing(x, top_k, count), logits.shape
     block = min(triton.next_power_of_2(x.shape[1]), 4 * _BLOCK)
     _route_kernel[tokens, triton.cdiv(x.shape[1], block)](

@@ -86,7 +86,7 @@ def _weigh(
     temperature: tl.tensor,
     BY_MASS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Returns the count or mass of the values from `level` up, the least of them, and the next below."""
+    """Returns the count or mass of the values from `level` up, their minimum, and the next value below."""
     weight, above = tl.zeros([], tl.float32), tl.full([], float("inf"), tl.float32)
     below = -above
     for start in range(0, count, TILE):
@@ -111,7 +111,7 @@ def _floor(
     largest: tl.tensor, temperature: tl.tensor,
     BY_MASS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Bisects for the highest value, from `low` up, at and above which the values weigh `wanted`."""
+    """Bisects from `low` for the highest threshold that keeps a count or mass of at least `wanted`."""
     high = largest
     while low < high:
         weight, above, below = _weigh(

@@ -1,4 +1,4 @@
-"""Weight-only products on Humming's kernels: the weights stay as small as they are stored."""
+"""Weight-only GEMMs on Humming's kernels: the weights stay as small as they are stored."""
 
 from .modules import HummingExperts, HummingLinear
 from .verification import verified

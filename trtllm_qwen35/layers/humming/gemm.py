@@ -27,7 +27,7 @@ _ROW_MULTIPLE = 8  # outputs are written 16 bytes at a time
 
 
 def tensor_names(gemm_spec: GemmSpec) -> list[str]:
-    """The arguments of Humming's kernel that a layer owns."""
+    """Returns the names of the arguments of Humming's kernel that a layer owns."""
     names = ["weight", "weight_scale", "locks"]
     if gemm_spec.format is not FP8_TENSOR:
         names.append("weight_scale_2")
@@ -42,7 +42,7 @@ def _pad_rows(tensor: Tensor) -> Tensor:
 
 
 def _zero_point_words(zeros: Tensor, bits: int) -> Tensor:
-    """`[words, groups]`, the first row in the lowest bits."""
+    """Packs zero points into int32 words, `[words, groups]`, with the first row in the lowest bits."""
     by_group = zeros.T
     if bits == 4:
         by_group = by_group[:, 0::2] | by_group[:, 1::2] << 4
@@ -50,7 +50,7 @@ def _zero_point_words(zeros: Tensor, bits: int) -> Tensor:
 
 
 def _source_tensors(gemm_spec: GemmSpec, weight: PackedWeight, dtype: torch.dtype) -> Tensors:
-    """As Humming's own schema names and shapes them."""
+    """Returns a weight's tensors with the names and shapes of Humming's own schema."""
     codes, scales, zeros = (tensor if tensor is None else _pad_rows(tensor) for tensor in weight.rows)
     assert codes is not None
     if codes.storage_offset() % 4 or not codes.is_contiguous():
@@ -98,7 +98,7 @@ class Gemm:
         self.compute_config = json.dumps({"gemm_type": self.gemm_type})
 
     def prepare(self, weights: Sequence[PackedWeight]) -> Tensors:
-        """In the kernel's own layout, on the device: a dense GEMM's one weight, or a run of experts."""
+        """Returns a dense GEMM's one weight, or a run of experts, in the kernel's layout on the device."""
         from humming.transform import check_and_pad_tensors, transform_humming_tensors
 
         sources = [_source_tensors(self.gemm_spec, weight, self.dtype) for weight in weights]
@@ -107,19 +107,19 @@ class Gemm:
             tensors = {name: torch.stack([source[name] for source in sources]) for name in tensors}
             tensors = {name: t.flatten() if t.dim() == 2 else t for name, t in tensors.items()}
             config = gemm_for(replace(self.gemm_spec, experts=len(weights)), self.dtype, self.device).config
-        # Padded on the CPU, so that the device holds one copy. That copy is ours to overwrite.
+        # They are padded on the CPU, so that the device holds one copy. That copy is ours to overwrite.
         padded = check_and_pad_tensors(config, tensors)
         copies = {name: t.new_empty(t.shape, device=self.device).copy_(t) for name, t in padded.items()}
         return transform_humming_tensors(config, copies, already_padded=True, allow_inplace=True)
 
     def new_locks(self) -> Tensor:
-        """Each layer has its own, because the host runs some layers side by side on two streams."""
+        """Allocates stream-K locks. Each layer needs its own, as the host runs some layers on two streams."""
         from humming.ops import get_stream_k_locks_numel
 
         return torch.zeros(get_stream_k_locks_numel(self.device), dtype=torch.int32, device=self.device)
 
     def batch_ranges(self) -> list[int]:
-        """The fewest rows of each range of batch sizes that has a kernel of its own."""
+        """Returns the smallest M of each range of batch sizes that has a kernel of its own."""
         from humming.tune import get_heuristics_config
 
         ranges = get_heuristics_config(self.config, gemm_type=self.gemm_type, device=self.device)

@@ -23,7 +23,7 @@ def _parameter(tensor: Tensor) -> nn.Parameter:
 
 
 class _Weights(nn.Module):
-    """One GEMM's tensors. Only Humming knows their shapes, so until it has, they are empty."""
+    """One GEMM's tensors. Only Humming knows their shapes, so they are empty until it has packed them."""
 
     def __init__(self, gemm_spec: GemmSpec) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class HummingLinear(nn.Module):
     def load(
         module: nn.Module, plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.device, rank: int = 0
     ) -> None:
-        """`module` is one of these, or the copy that an exported graph has of one."""
+        """Fills `module`, which is a `HummingLinear` or an exported graph's copy of one."""
         _assign(module, _linear_tensors(plan, spec, reader, device, rank))
 
     def forward(self, x: Tensor, tuning_m: int = 0) -> Tensor:
@@ -96,7 +96,7 @@ class HummingLinear(nn.Module):
 
 
 class RoundedLinear(nn.Module):
-    """A 16-bit weight, rounded to INT8 with a scale for each tile's columns. Only a draft may use this."""
+    """A 16-bit weight, rounded to INT8 in groups of `TILE_COLUMNS`. Only a draft may use this."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -132,7 +132,7 @@ class HummingExperts(nn.Module):
         device: torch.device,
         shard: ExpertShard,
     ) -> None:
-        """`module` is one of these, or the copy that an exported graph has of one."""
+        """Fills `module`, which is a `HummingExperts` or an exported graph's copy of one."""
         _assign(module, _expert_tensors(plan, spec, reader, device, shard))
 
     def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, tuning_m: int = 0) -> Tensor:

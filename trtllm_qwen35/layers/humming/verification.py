@@ -25,12 +25,12 @@ from ...weights.reader import Reader
 from .gemm import gemm_for
 from .modules import HummingExperts, HummingLinear
 
-# Honest rounding in BF16 is about a quarter of the first limit, and a tenth of the second.
+# Correct kernels' rounding in BF16 reaches about a quarter of the first limit, and a tenth of the second.
 OVERALL_LIMIT = 0.02
-"""The error's norm over the outputs' norm."""
+"""The limit on the error's norm, relative to the outputs' norm."""
 SINGLE_LIMIT = 0.125
-"""Any one error, over its output's size plus the usual size in its row or column."""
-_TOKENS = 300  # more than a tile of any kernel, and no multiple of one
+"""The limit on any one error, relative to its output's size plus the RMS of its row or column."""
+_TOKENS = 300  # This is more than any kernel's tile, and is a multiple of none.
 _COMPILER = "cuda-toolkit[cccl,cudart,nvcc,nvrtc]>=13,<14"
 _SAMPLED_EXPERTS = 4
 _REFERENCE_ROWS = 1 << 13
@@ -38,12 +38,12 @@ _REFERENCE_ROWS = 1 << 13
 
 class _Trial(NamedTuple):
     run: Callable[[int], Tensor]
-    """Given a batch size, the first outputs from that size's kernel."""
+    """Returns the first outputs for a batch size, from the kernel that is tuned for that size."""
     expected: Tensor
 
 
 def disagreement(outputs: Tensor, expected: Tensor) -> str:
-    """Empty if `outputs` are the first rows of `expected`, but for rounding."""
+    """Returns how `outputs` differ from the first rows of `expected`, or "" if only by rounding."""
     squares = expected.square()
     usual = torch.maximum(squares.mean(0), squares[: len(outputs)].mean(1, keepdim=True)).sqrt()
     expected = expected[: len(outputs)]
@@ -62,7 +62,8 @@ def _random(*shape: int) -> Tensor:
 
 
 def _linear_trial(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.device) -> _Trial:
-    spec = with_scales(spec, reader.scalar)  # its own scales, without what the plan moved in from others
+    # The trial uses the module's own scales, without the factors that the plan moved in from other modules.
+    spec = with_scales(spec, reader.scalar)
     layer = HummingLinear(spec)
     layer.load(layer, plan, spec, reader, device)
     x = _random(_TOKENS, layer.gemm_spec.columns).to(device, getattr(torch, plan.dtype))
@@ -91,7 +92,7 @@ def _experts_trial(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.d
 
 @torch.no_grad()
 def fault_of(plan: Plan, spec: ModuleSpec, device: torch.device) -> str:
-    """What is wrong with the module's kernels on this device; empty if nothing is."""
+    """Returns what is wrong with the module's kernels on this device, or an empty string if nothing is."""
     make_trial = _experts_trial if spec.is_experts else _linear_trial
     try:
         gemms = [gemm_for(gemm_spec, getattr(torch, plan.dtype), device) for gemm_spec in gemm_specs(spec)]
@@ -99,9 +100,10 @@ def fault_of(plan: Plan, spec: ModuleSpec, device: torch.device) -> str:
         for batch in sorted({_TOKENS, *(batch for gemm in gemms for batch in gemm.batch_ranges())}):
             if fault := disagreement(trial.run(batch), trial.expected):
                 return f"{fault} at a batch of {batch}"
-    except (Qwen35Error, torch.OutOfMemoryError):  # the checkpoint's or the GPU's, and no fallback helps
+    # These are faults of the checkpoint or the GPU, and no fallback helps.
+    except (Qwen35Error, torch.OutOfMemoryError):
         raise
-    except Exception as cause:  # from an import, a compiler or a launch, which shard no base
+    except Exception as cause:  # Errors from an import, a compiler and a launch share no base class.
         # Humming's own advice names an extra that would replace the host's torch.
         reason = re.sub(r"humming-kernels\[cu\d+\]", _COMPILER, first_line(cause))
         return f"can't be compiled or run: {type(cause).__name__}: {reason}"
@@ -127,12 +129,12 @@ def _rejections(
 
 
 def verified(plan: Plan, device_of: Callable[[str], torch.device]) -> Plan:
-    """The plan without the kernels that fail. Raises `Qwen35Error` if what replaces them can't fit.
+    """Returns the plan without the kernels that fail. Raises `Qwen35Error` if their fallback can't fit.
 
-    `device_of` gives a module's device by its name. This comes before any CUDA graph is captured.
+    `device_of` gives a module's device by its name. This runs before any CUDA graph is captured.
     """
     rejections = list(_rejections(plan, device_of)) if plan.modules_of(Provider.HUMMING) else []
-    torch.cuda.empty_cache()  # or the trials' blocks would be split among the weights
+    torch.cuda.empty_cache()  # Otherwise the allocator would split the trials' blocks among the weights.
     if not rejections:
         return plan
     names = {spec.name for specs, _ in rejections for spec in specs}
