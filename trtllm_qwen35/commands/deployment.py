@@ -57,7 +57,7 @@ def find_target(request: ServingRequest) -> Target:
 
 @contextlib.contextmanager
 def open_requested(request: ServingRequest) -> Iterator[Checkpoint]:
-    """Of a Hub model, only JSON files and headers are read."""
+    """Opens the requested checkpoint. For a Hub model, only JSON files and headers are read."""
     overrides = request.file.get("model_kwargs")
     overrides = overrides if isinstance(overrides, dict) else None
     if is_hub_id(request.source):
@@ -103,7 +103,7 @@ def read_style(request: ServingRequest, folder: Path) -> tuple[ChatStyle | None,
 
 def _tokenizer(request: ServingRequest, folder: Path) -> Iterator[Finding]:
     elsewhere = request.get("tokenizer")
-    if not elsewhere:  # of a model on the Hub, tokenizer.json is not fetched
+    if not elsewhere:  # For a model on the Hub, tokenizer.json is not fetched.
         found = broken_tokenizer_files(folder, tokenizer=not is_hub_id(request.source))
         yield from (f for f in found if not (request.chat_template and f.code == "template-invalid"))
     if not elsewhere and not has_tokenizer(folder):

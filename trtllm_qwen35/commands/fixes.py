@@ -22,7 +22,7 @@ _SHORT_FLAGS = {key: flag for flag, key in PARALLEL_FLAGS.items()}
 
 
 def _with_option(values: Json, key: Key, text: str | None) -> None:
-    """A section that loses its last option goes too, since the host rejects an empty one."""
+    """Sets or removes an option. A section that becomes empty goes too, since the host rejects one."""
     head, rest = key[0], key[1:]
     if not rest and text is not None:
         values[head] = yaml.safe_load(text)
@@ -40,7 +40,7 @@ def _changed(request: ServingRequest, target: Target, change: Change) -> tuple[S
     for key, text in change.options:
         _with_option(values, key, text)
         flags.pop(key, None)
-    for name in named:  # the file may have these too, and then overrides the flag
+    for name in named:  # The file may have these too, and would then override the flag.
         values.pop(name, None)
     parsers = Parsers(
         named.get("reasoning_parser", request.parsers.reasoning),
@@ -58,7 +58,7 @@ def _changed(request: ServingRequest, target: Target, change: Change) -> tuple[S
 
 
 def _as_typed(change: Change, request: ServingRequest) -> Change:
-    """An option that came as a flag must change there."""
+    """Rewords a fix as a flag, if the user gave that option as a flag."""
     if len(change.options) == 1 and not change.request:
         key, text = change.options[0]
         if len(key) == 1 and request.flags.get(key) is not None and text and text.isdecimal():

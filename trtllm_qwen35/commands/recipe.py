@@ -49,7 +49,7 @@ def _try(request: ServingRequest, plan: Plan, tuner: Tuner) -> _Trial:
 
 
 def _search(request: ServingRequest, checkpoint: Checkpoint, tuner: Tuner) -> _Trial:
-    """On the fewest GPUs that will do: the first plan that holds the goal's context, or else the longest."""
+    """Returns the first plan that holds the goal's context, or else the longest, on the fewest GPUs."""
     goal, failed, too_short = tuner.context_goal(checkpoint), [], []
     wanted = tuner.request.context
     for gpus in tuner.gpu_counts():
@@ -72,7 +72,7 @@ def _search(request: ServingRequest, checkpoint: Checkpoint, tuner: Tuner) -> _T
             return best
         if best and wanted:
             break
-        # More GPUs mend nothing else.
+        # More GPUs fix no error but `weights-too-large`.
         if not best and not any(f.code == "weights-too-large" for f in failed[-1].errors):
             break
     if too_short and wanted:
@@ -92,7 +92,7 @@ def _unplaced(finding: Finding) -> Finding:
 
 
 def _comment(text: str) -> str:
-    """Escaped first, since YAML also breaks lines at characters other than a newline."""
+    """Makes YAML comments of `text`. It is escaped first, as YAML breaks lines at more than newlines."""
     return "\n".join(f"# {line}".rstrip() for line in printable(text).split("\n"))
 
 

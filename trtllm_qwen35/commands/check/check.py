@@ -1,4 +1,4 @@
-"""Will this work, and if not, what is the fix."""
+"""Checks whether a deployment will work, and if not, finds the fix."""
 
 import os
 from pathlib import Path

@@ -24,7 +24,7 @@ _IMPORT_TIME_LIMIT = 600
 
 
 def _print_adapters() -> None:
-    """In a child, so that it is the start-up hook, and nothing else, that activates them."""
+    """Runs in a child process, so that only the start-up hook can have activated the adapters."""
     __import__(activation.HOST)
     rows = [[row.name, row.state.value, row.detail] for row in describe()]
     print("\n" + _MARK + json.dumps([rows, missing(patches_for(probe_host()))]))

@@ -1,4 +1,4 @@
-"""A plan in a few lines, and the same as figures."""
+"""Summarizes a plan as a few lines of text, and as figures for `--json`."""
 
 import textwrap
 from collections import defaultdict

@@ -34,7 +34,7 @@ def _objections(selection: Selection, request: ConvertRequest) -> Iterator[Findi
     plan = selection.plan
     yield from (finding for finding in weights.stored(plan) if finding.severity is Severity.ERROR)
     for finding in weights.awq(plan):
-        # A copy stays marked as the damaged export that it is. Decoded, it would look sound.
+        # A plain copy is still recognizable as a damaged export. A decoded one would look sound.
         yield finding if selection.decoded else replace(finding, severity=Severity.WARNING, forceable=False)
     if request.target:
         yield from hardware.generation(plan)
@@ -70,7 +70,10 @@ def preview(checkpoint: Checkpoint, request: ConvertRequest) -> Iterator[Checkpo
 
 
 def _changes_no_tensor(checkpoint: Checkpoint, entries: list[Entry]) -> bool:
-    """A KV cache's scales may stay, since no host reads them unless the metadata asks for that cache."""
+    """Whether the output's tensors are the source's.
+
+    A KV cache's scales may stay, since no host reads them unless the metadata asks for that cache.
+    """
     scales = checkpoint.tensors.extras.get(Extra.KV_SCALES, {}).values()
     stored = {(t.name, t.dtype, t.shape) for t in read_headers(checkpoint.folder)}
     written = {(e.name, e.dtype, e.shape) for e in entries} | {(t.name, t.dtype, t.shape) for t in scales}
@@ -87,7 +90,10 @@ def _linked_name(file: Path, shards: Sequence[Path]) -> str:
 
 
 def _link(file: Path, link: Path) -> bool:
-    """Returns whether the link is a hard one, which outlives the source. Those can't cross file systems."""
+    """Links a file, and returns whether the link is a hard one, which outlives the source.
+
+    A hard link can't cross file systems, so the link is then symbolic.
+    """
     try:
         link.hardlink_to(file.resolve())
     except OSError:
@@ -104,7 +110,7 @@ def convert_checkpoint(source: str | os.PathLike[str], out: Path, request: Conve
 def write_converted(
     checkpoint: Checkpoint, out: Path, request: ConvertRequest, updates: dict[str, Update]
 ) -> list[Finding]:
-    """`updates` are a LoRA adapter's, by canonical name."""
+    """Writes the output. `updates` has a LoRA adapter's updates, by canonical name."""
     selection = select(checkpoint, request)
     findings = list(_objections(selection, request))
     stop_on_errors(findings, force=selection.plan.target.switches.force)

@@ -76,7 +76,7 @@ def _config(selection: Selection, raw: Json) -> Json:
 
 
 def written_files(selection: Selection, raw_config: Json) -> dict[str, bytes]:
-    """By name, with config.json last."""
+    """Returns the content of each file that is written anew, by name, with config.json last."""
     checkpoint = selection.checkpoint
     files = {}
     saved = read_optional_json(checkpoint.folder / tokenizer_files.CONFIG)
@@ -96,7 +96,7 @@ def written_files(selection: Selection, raw_config: Json) -> dict[str, bytes]:
     files["config.json"] = _config(selection, raw_config) | (
         {"quantization_config": inline} if inline else {}
     )
-    template = checkpoint.folder / TEMPLATE_FILE  # written anew to drop a byte-order mark
+    template = checkpoint.folder / TEMPLATE_FILE  # It is written anew to drop a byte-order mark.
     texts = {TEMPLATE_FILE: read_template_file(template).encode()} if template.is_file() else {}
     return texts | {name: as_bytes(content) for name, content in files.items()}
 

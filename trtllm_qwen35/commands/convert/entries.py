@@ -64,7 +64,7 @@ def _unquantized(selection: Selection, name: str, tensor: TensorInfo) -> Entry:
 
 
 def _for_native_host(selection: Selection, name: str, linear: Linear) -> Iterator[Entry]:
-    """The same FP8 or NVFP4 bytes, with scales as ModelOpt stores them or, for blocks, as Qwen does."""
+    """Yields the same FP8 or NVFP4 bytes, with ModelOpt's layout of scales or, for blocks, Qwen's."""
     assert linear.weight_scale is not None
     yield _entry(f"{name}.weight", linear.weight)
     if selection.labels[linear.name] == fp8_block.LABEL:
@@ -121,7 +121,7 @@ def _updated(entry: Entry, updates: dict[str, Update]) -> Entry:
 
 
 def list_entries(selection: Selection, updates: dict[str, Update]) -> list[Entry]:
-    """Sorted by name, so that the output does not depend on how the source was sharded."""
+    """Returns the output's tensors by name, so that their order does not depend on the source's shards."""
     entries = [_unquantized(selection, _plain_name(selection, n), t) for n, t in selection.plain.items()]
     entries += [entry for linear in selection.linears for entry in _of_linear(selection, linear)]
     if updates:

@@ -22,7 +22,10 @@ _KV_SCHEMES = {"FP8": 8, "NVFP4": 4}
 
 
 def _by_module(selection: Selection, describe: Callable[[Linear], T]) -> dict[str, T | None]:
-    """None for unquantized modules. A layer's routed experts are named once, if they are all alike."""
+    """Returns `describe`'s value for each module, or None for an unquantized one.
+
+    A layer's routed experts are named once, if they are all alike.
+    """
     found: dict[str, dict[str, T | None]] = defaultdict(dict)
     for linear in selection.linears:
         stem, experts, _ = linear.name.partition(_EXPERTS)
@@ -92,7 +95,10 @@ def _modelopt(selection: Selection) -> tuple[Json, Json]:
 
 
 def _compressed_scheme(selection: Selection, linear: Linear) -> Json:
-    """The source's group for this linear, which says more than tensors can; or the least that will do."""
+    """Returns the source's config group for this linear, which says more than tensors can.
+
+    If the source has none, this returns the smallest group that will do.
+    """
     metadata, label = selection.checkpoint.metadata, selection.labels[linear.name]
     group = _group_size(selection, linear) if linear.format.grouped else None
     for declared in (*metadata.groups_of(linear.name), *metadata.groups):
@@ -106,7 +112,7 @@ def _compressed(selection: Selection, saved: Json) -> Json:
     def pattern(name: str) -> str:
         return rf"re:{re.escape(name)}\..*" if name.endswith(_EXPERTS) else name
 
-    # One expert speaks for those of its layer that are stored alike: there can be 100,000.
+    # A layer's experts that are stored alike share one computed scheme, since there can be 100,000 linears.
     schemes: dict[tuple[str, str, int | None], str] = {}
 
     def describe(linear: Linear) -> str:
@@ -137,7 +143,7 @@ def _compressed(selection: Selection, saved: Json) -> Json:
 
 
 def _one_format(selection: Selection, saved: Json) -> Json:
-    """Qwen's FP8, AWQ and GPTQ, which list only what they leave alone."""
+    """Returns the metadata of Qwen's FP8, AWQ or GPTQ, which list only the modules that they leave alone."""
     skipped = _unquantized(_by_module(selection, lambda _: True))
     first = next(linear for linear in selection.linears if linear.name in selection.labels)
     section = {key: value for key, value in saved.items() if key != "ignored_layers"}
@@ -145,7 +151,7 @@ def _one_format(selection: Selection, saved: Json) -> Json:
         section.setdefault("activation_scheme", "dynamic")
         if fp8_block.LABEL in selection.labels.values():
             section["weight_block_size"] = [fp8.BLOCK, fp8.BLOCK]
-        if selection.loader.is_strict:  # which translates these names only for a multimodal config
+        if selection.loader.is_strict:  # A strict loader translates these names only for a multimodal config.
             pairs = (name.rpartition(".")[::2] for name in skipped)
             skipped += [f"{parent}.{_FUSED[leaf]}" for parent, leaf in list(pairs) if leaf in _FUSED]
     else:

@@ -19,7 +19,7 @@ class ConvertRequest:
 
     @property
     def target(self) -> Target | None:
-        """Whose plan to apply. An older GPU has none: the embedded engine takes every format as it is."""
+        """The target whose plan to apply. An older GPU has none: the embedded engine takes every format."""
         if (self.gpu and self.gpu.sm < OLDEST_SM and not self.release) or not (self.gpu or self.release):
             return None
         host = capabilities_of(self.release) if self.release else UNKNOWN_HOST

@@ -31,7 +31,7 @@ class Selection:
     labels: dict[str, str]
     """The `quant_algo` of each linear that stays quantized."""
     decoded: dict[str, str]
-    """Why, for each quantized linear that doesn't."""
+    """The reason for decoding each quantized linear that does not stay quantized."""
     dtype: str
     casts: bool
     """Whether unquantized tensors are converted to `dtype` too."""
@@ -46,7 +46,7 @@ class Selection:
 
 
 def _quantizer(checkpoint: Checkpoint, kept: list[Linear], labels: set[str], loader: Loader) -> Quantizer:
-    if loader.is_strict:  # Every native release reads these two.
+    if loader.is_strict:  # Every native release reads these two dialects.
         return Quantizer.QWEN_FP8 if labels == {fp8_block.LABEL} else Quantizer.MODELOPT
     # compressed-tensors and per-tensor `fp8` store 8-bit weights under ModelOpt's names.
     declared = checkpoint.metadata.quantizer
@@ -117,7 +117,7 @@ def select(checkpoint: Checkpoint, request: ConvertRequest) -> Selection:
 
 
 def changes(selection: Selection, *, links: bool) -> Iterator[Finding]:
-    """Each way in which the output holds less, or other values, than the source."""
+    """Yields a note for each way in which the output holds less, or other values, than the source."""
     checkpoint = selection.checkpoint
     by_reason: dict[str, list[str]] = defaultdict(list)
     for name, reason in selection.decoded.items():

@@ -111,7 +111,8 @@ def _check_server(
             warm = [found for found in report.agreements if found.probe == WARM]
             if must_reuse and not any(found.cached_tokens for found in warm):
                 findings.append(error("block-reuse", "a prompt that was sent twice was not reused", _REPORT))
-            # The example's known answers have been compared, which a report that is in doubt does not undo.
+            # The example's known answers have been compared, so too few tokens in the smoke test is only a
+            # note.
             findings += (
                 replace(f, severity=Severity.NOTE) if f.code == TOO_FEW_TOKENS else f for f in report.findings
             )
@@ -123,7 +124,7 @@ def _check_server(
 
 
 def _small_options(splits_prompts: bool) -> Json:
-    """Unbounded, the cache of so small a model would take most of the GPU."""
+    """Returns options that bound the KV cache, which for so small a model would take most of the GPU."""
     cache = {"max_tokens": 4096, "free_gpu_memory_fraction": 0.02}
     if not needs_our_model(probe_host()):
         cache["enable_block_reuse"] = False

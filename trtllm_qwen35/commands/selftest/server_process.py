@@ -86,7 +86,10 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def running(
     command: Sequence[str], timeout: float, variables: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
-    """Adds `--host` and `--port`. Raises `Qwen35Error` unless the server answers in `timeout` seconds."""
+    """Runs a server, adding `--host` and `--port`.
+
+    Raises `Qwen35Error` unless it answers within `timeout`.
+    """
     port = _free_port()
     with tempfile.TemporaryFile() as output:
         try:

@@ -28,7 +28,7 @@ from .scoring import Scored, all_gaps, divergence, gaps_of_rounding, logprob_err
 
 FEWEST_TOKENS = 16
 LARGE_FAULT = 0.1
-"""In nats. A model that is off by this much may answer nonsense."""
+"""An error, in nats, with which a model may answer nonsense."""
 # Rounding errors follow from the values that are rounded, so a server's resemble ours. A fault's don't.
 _LEAST_RESEMBLANCE = 0.3
 
@@ -46,7 +46,7 @@ class Probe:
 
 
 def _resemblance(errors: torch.Tensor, own: torch.Tensor) -> float:
-    """The correlation of their signs, which a few large values can't decide."""
+    """Returns the correlation of two errors' signs, which a few large values can't dominate."""
     return float((errors.sign() * own.sign()).mean())
 
 
@@ -62,7 +62,7 @@ def _smallest_fault_in_tokens(replies: Sequence[Scored], limits: GapLimits) -> f
 
 
 class Scorer:
-    """Scores all the samples at once under each arithmetic, and under none that no verdict needs."""
+    """Scores all the samples at once under each arithmetic, but only when a verdict needs that arithmetic."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Scorer:
         return [self._scores[arithmetic][sample] for sample in samples]
 
     def _fit(self, samples: Sequence[Sample], errors: torch.Tensor) -> tuple[Arithmetic, float]:
-        """The finest arithmetic that accounts for the errors, or else the coarsest allowed; and its limit."""
+        """Returns the finest arithmetic that explains the errors, or the coarsest allowed, and its limit."""
 
         def rounding_errors(arithmetic: Arithmetic) -> torch.Tensor:
             return errors - logprob_errors(self._scored(samples, arithmetic))

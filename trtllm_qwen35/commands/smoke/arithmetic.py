@@ -18,9 +18,9 @@ class Arithmetic(Flag):
     SIXTEEN_BIT = 0
     KV_CACHE = auto()
     ACTIVATIONS = auto()
-    """Those that the checkpoint asks for."""
+    """The activations that the checkpoint asks to quantize."""
     EIGHT_BIT = auto()
-    """Only those of them that have 8 bits, as where NVFP4 runs on a weight-only kernel."""
+    """Only those activations that have 8 bits, as where NVFP4 runs on a weight-only kernel."""
     W4A4 = auto()
     """The activations of weight-only NVFP4."""
 
@@ -35,7 +35,7 @@ class Arithmetic(Flag):
 
 
 def activation_bits(checkpoint: Checkpoint, linear: Linear) -> int:
-    """What the checkpoint asks for at this linear's input."""
+    """Returns the number of bits that the checkpoint asks for at this linear's input."""
     if linear.format is NVFP4:
         return 16 if nvfp4.is_weight_only(linear, checkpoint.metadata.declared(linear.name)) else 4
     if checkpoint.label_of(linear) == int8.WEIGHT_ONLY_LABEL:
@@ -60,7 +60,7 @@ def fewest_bits(arithmetic: Arithmetic, checkpoint: Checkpoint) -> int:
 
 
 def declared_arithmetic(checkpoint: Checkpoint, w4a4: bool) -> Arithmetic:
-    """Beside quantized activations a quantized KV cache adds little, so it is allowed too."""
+    """Returns what the checkpoint asks to round. With activations, a KV cache adds little and is allowed."""
     declared = Arithmetic.KV_CACHE if checkpoint.metadata.kv_cache else Arithmetic.SIXTEEN_BIT
     for more in (Arithmetic.ACTIVATIONS, *[Arithmetic.W4A4] * w4a4):
         if fewest_bits(more, checkpoint) < 16:
@@ -78,7 +78,7 @@ def stated_arithmetic(stated: Rounding) -> Arithmetic:
 
 
 def undeclared_arithmetics(checkpoint: Checkpoint, declared: Arithmetic) -> Iterator[Arithmetic]:
-    """What a server's own options may add."""
+    """Yields the further rounding that a server's own options may add."""
     if Arithmetic.KV_CACHE not in declared:
         yield Arithmetic.KV_CACHE
     linears = checkpoint.all_linears()
@@ -96,12 +96,12 @@ def round_activations(x: torch.Tensor, bits: int, largest: float | None = None) 
 
 
 def round_kv_cache(x: torch.Tensor, declared: str) -> torch.Tensor:
-    """FP8 with a scale of 1, which servers use where they read no calibrated one."""
+    """Rounds to NVFP4, or to FP8 with a scale of 1, which servers use if they read no calibrated scale."""
     return rounding.nvfp4(x) if declared == "NVFP4" else rounding.fp8(x, rounding.FP8_MAX)
 
 
 class RoundedReference(Reference):
-    """Scales follow the activations. Those in the checkpoint would excuse a bad calibration."""
+    """A reference that scales by the activations. The checkpoint's scales would excuse a bad calibration."""
 
     def __init__(self, checkpoint: Checkpoint, arithmetic: Arithmetic) -> None:
         super().__init__(checkpoint)

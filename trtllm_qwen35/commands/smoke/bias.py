@@ -23,9 +23,9 @@ from .scoring import Scored, pack_replies, score
 _SUSPECTS = 3
 _GAINS = (0.5, 2.0)
 SIGNIFICANCE = 5.0
-"""It is in standard errors. docs/performance.md has what honest servers and faults reach."""
+"""The threshold, in standard errors. docs/performance.md has what honest servers and faults reach."""
 _LEAST_SHARE = 0.15
-"""Of a trial's fault. Kernels that round in other places than we do differ by less."""
+"""The share of a trial's fault that must show. Kernels that round elsewhere than we do differ by less."""
 _LEAST_OVERLAP = 0.6
 """The correlation that a block's faults have with a change of its gain, at the least."""
 
@@ -72,7 +72,10 @@ def _places(replies: Sequence[Scored]) -> list[int]:
 
 
 def _ranked(replies: Sequence[Scored]) -> torch.Tensor:
-    """Rank is compared with rank. The server's own choice would favour the errors that lift a token."""
+    """Returns the reference's log-probabilities by rank, so that rank is compared with rank.
+
+    Following the server's own choice of token would favour the errors that lift a token.
+    """
     return _table(
         (scored.best_logprobs[place], *scored.logprobs[place][1:])
         for scored, count in zip(replies, _places(replies), strict=True)
@@ -81,7 +84,7 @@ def _ranked(replies: Sequence[Scored]) -> torch.Tensor:
 
 
 def _limited(errors: torch.Tensor) -> torch.Tensor:
-    """A few large values must not decide."""
+    """Clamps the errors, so that a few large values can't dominate."""
     bound = 2 * errors.abs().nanmean()
     return errors.nan_to_num().clamp(-bound, bound)
 
@@ -89,7 +92,7 @@ def _limited(errors: torch.Tensor) -> torch.Tensor:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _evidence(checkpoint: Checkpoint, replies: Sequence[Scored], errors: torch.Tensor) -> dict[Block, float]:
-    """Returns how much more of each block's output would follow the errors, in rough standard errors."""
+    """Returns how well a larger output of each block would explain the errors, in rough standard errors."""
     model, (packing, wanted) = _Differentiable(checkpoint), pack_replies([one.sample for one in replies])
     rows = torch.cat([own[:count] for own, count in zip(wanted, _places(replies), strict=True)])
     hidden, inputs, evidence = model.embed(packing), {}, {}

@@ -177,7 +177,7 @@ def likely_cause(
     logger.info("the server is wrong; scoring its worst replies under %d known faults", len(faults))
     fits, misfit = [], _misfit(worst)
     for fault in faults:
-        with contextlib.suppress(Qwen35Error):  # it may overflow
+        with contextlib.suppress(Qwen35Error):  # The faulty model may overflow.
             rescored = score(fault.model(checkpoint), [one.sample for one in worst], prompter)
             gaps, remaining = all_gaps(rescored), _misfit(rescored)
             if gaps.count(0) >= _LEAST_AGREEMENT * len(gaps) and remaining < _ERROR_LEFT * misfit:

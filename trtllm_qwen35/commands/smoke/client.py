@@ -95,7 +95,7 @@ class Client:
 
     @functools.cached_property
     def rounding(self) -> Rounding | None:
-        """This package's own servers say what they round. None is for any other server."""
+        """What the server says that it rounds. Only this package's servers say so; others give None."""
         try:
             stated = json.loads(self._fetch("/models", None).body)["data"][0]["rounding"]
             return TypeAdapter(Rounding).validate_python(stated)

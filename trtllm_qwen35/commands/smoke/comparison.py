@@ -16,20 +16,20 @@ _TAIL = 0.99
 
 
 def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Of each token, since a real model's first token is a thousand times the size of the rest."""
+    """Returns each token's relative error, as a real model's first token is a thousand times the others."""
     sizes = expected.norm(dim=-1)
     return (actual - expected).norm(dim=-1) / sizes.clamp(min=1e-3 * sizes.mean() + 1e-12)
 
 
 @dataclass
 class Figures:
-    """Of one model against the base. Each list has a value for each token."""
+    """One model's measurements against the base. Each list has a value for each token."""
 
     module_errors: dict[str, list[float]] = field(default_factory=lambda: collections.defaultdict(list))
     kl: list[float] = field(default_factory=list)
     same_best: list[float] = field(default_factory=list)
     loss: list[float] = field(default_factory=list)
-    """This and the base's are for the tokens that another follows."""
+    """`loss` and `base_loss` cover only the tokens that another token follows."""
     base_loss: list[float] = field(default_factory=list)
 
     def mean_errors(self) -> dict[str, float]:
@@ -80,7 +80,7 @@ def measure(models: dict[Reference, Figures], base: Reference, packing: Packing)
 def _with_interval(
     values: Sequence[float], statistic: Callable[[torch.Tensor], torch.Tensor]
 ) -> tuple[float, Interval]:
-    """By resampling runs of tokens, as neighbours are not independent."""
+    """Returns a statistic and its 95% interval. It resamples runs, as neighbours are not independent."""
     given, generator = torch.tensor(values, dtype=torch.float64), torch.Generator().manual_seed(0)
     starts = torch.randint(len(given), (_RESAMPLES, len(given) // _RUN + 1, 1), generator=generator)
     resampled = torch.stack(

@@ -33,7 +33,7 @@ _FIX = (
 
 
 def require_same_shape(export: Checkpoint, base: Checkpoint, what: str, fix: str) -> None:
-    """Other settings may differ: the comparison shows what they do."""
+    """Raises unless the two models have one shape. Other settings may differ: the comparison shows that."""
     ours, theirs = dataclasses.asdict(export.config), dataclasses.asdict(base.config)
     keys = [key for key in ("vocab_size", "hidden_size", "layer_types") if ours[key] != theirs[key]]
     if keys:
@@ -89,7 +89,7 @@ def _is_smoothed(export: Checkpoint, base: Checkpoint) -> bool:
 def _objections(
     figures: Figures, honest: Figures, likeness: dict[str, Likeness], tolerance: float
 ) -> Iterator[tuple[str | None, str]]:
-    """Each with its module, in the model's order."""
+    """Yields each objection with its module, in the model's order."""
     explained = honest.mean_errors()
     for module, found in figures.mean_errors().items():
         for name, (gain, _) in likeness.items():
@@ -121,7 +121,7 @@ def _require_finite(figures: Figures) -> None:
 def comparison_of(figures: Figures, honest: Figures, parts_at: str | None) -> Comparison:
     errors = figures.mean_errors()
     worst = max(errors, key=errors.__getitem__)
-    kl = [max(value, 0.0) for value in figures.kl]  # rounding can take a zero below that
+    kl = [max(value, 0.0) for value in figures.kl]  # Rounding can make a zero negative.
     (mean_kl, kl_interval), (top1, top1_interval) = mean_of(kl), mean_of(figures.same_best)
     kl_tail, kl_tail_interval = tail_of(kl)
     return Comparison(

@@ -21,7 +21,7 @@ _DECODED_FP8, _DECODED_NVFP4 = 0.01, 0.05
 
 
 class Likeness(NamedTuple):
-    """Of an export's weight to the base's, on their first rows."""
+    """How closely an export's weight matches the base's, on their first rows."""
 
     gain: float
     error: float

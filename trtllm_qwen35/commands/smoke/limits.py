@@ -9,7 +9,10 @@ _GAP_MARGIN = 3.0
 
 
 def logprob_margin(arithmetic: Arithmetic) -> float:
-    """Times the rounded reference's own error. Kernels differ most in where they round to 16 bits."""
+    """Returns the allowed multiple of the rounded reference's own error.
+
+    Kernels differ most in where they round to 16 bits.
+    """
     return 2.0 if arithmetic else 3.0
 
 
@@ -21,7 +24,7 @@ class GapLimits:
     widest_max_gap: float = 6.0
 
     def widened(self, gaps: Sequence[float]) -> "GapLimits":
-        """For a model on which rounding alone gives these gaps. The widening is capped."""
+        """Returns wider limits, up to a cap, for a model on which rounding alone gives these gaps."""
         mean, largest = sum(gaps) / max(len(gaps), 1), max(gaps, default=0.0)
         return replace(
             self,
@@ -30,7 +33,7 @@ class GapLimits:
         )
 
     def for_mean_of(self, tokens: int) -> float:
-        """Among few tokens, one near tie would decide the mean."""
+        """Returns the limit on the mean gap. It is wider for few tokens, where one near tie would decide."""
         return max(self.mean_gap, self.max_gap / max(tokens, 1))
 
     def allow(self, gaps: Sequence[float]) -> bool:
@@ -38,4 +41,4 @@ class GapLimits:
 
 
 GAP_LIMITS = {16: GapLimits(0.002, 0.5), 8: GapLimits(0.006, 0.5), 4: GapLimits(0.04, 1.5)}
-"""By the fewest bits of the activations and the KV cache."""
+"""The gap limits, by the fewest bits that the activations or the KV cache have."""

@@ -59,7 +59,7 @@ def _remarks(adapter: Adapter, figures: Figures, unchanged: Figures, *, passed: 
 def prove_merge(
     merged: Checkpoint, folder: Path, base: Checkpoint, question: str, text: Path | None, tolerance: float
 ) -> SmokeReport:
-    """`folder` is the adapter's."""
+    """Compares a merge with its base and the unmerged adapter in `folder`."""
     adapter = read_adapter(folder, base.config)
     trained, _ = adapted(base, adapter.text_only(), base.folder)
     require_same_shape(merged, trained, "the merge", "pass the model that was merged into as --base")

@@ -37,7 +37,7 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch
 
 
 def convolve(x: torch.Tensor, taps: torch.Tensor) -> torch.Tensor:
-    """Causal and depthwise: `x` is `[tokens, channels]`, and `taps` `[width, channels]`."""
+    """A causal depthwise convolution. `x` is `[tokens, channels]`, and `taps` is `[width, channels]`."""
     result = x * taps[-1]
     for delay in range(1, len(taps)):
         result[delay:].addcmul_(x[:-delay], taps[-1 - delay])

@@ -14,7 +14,7 @@ class Packing:
     """Each sequence's rows, in order. Sequences share the rows of a common beginning."""
 
     def twice(self) -> "Packing":
-        """For two sets of hidden states of these sequences, one after the other."""
+        """Returns the packing for two sets of hidden states of these sequences, one after the other."""
         return Packing(self.tokens.repeat(2), (*self.rows, *(rows + len(self.tokens) for rows in self.rows)))
 
 

@@ -65,7 +65,10 @@ def _how(stream: bool) -> str:
 
 
 def _judge_fields(answer: Answer, thinks: bool, raw: str, how: str) -> Iterator[Finding]:
-    """`thinks`: the prompt ends inside a think block. `raw` is the unparsed reply, where it is known."""
+    """Yields findings about reasoning and content that arrive in each other's fields.
+
+    `thinks` says that the prompt ends inside a think block. `raw` is the unparsed reply, where it is known.
+    """
     content, reasoning = answer.text.strip(), answer.reasoning.strip()
     thought = raw.partition(_CLOSE)[0].strip()[:40] if thinks else ""
     unfinished = thinks and answer.finish_reason == "length"
@@ -83,7 +86,7 @@ def _judge_fields(answer: Answer, thinks: bool, raw: str, how: str) -> Iterator[
 
 
 def _judge_answer(answer: Answer, thinks: bool, raw: str, how: str) -> list[Finding]:
-    """For a reply that should end in text for the user."""
+    """Judges a reply that should end in text for the user."""
     findings = list(_judge_fields(answer, thinks, raw, how))
     if findings or answer.text.strip() or answer.tool_calls:
         return findings
@@ -109,7 +112,11 @@ def _is_sound(answer: Answer) -> bool:
 
 
 def _lost_call(answer: Answer, written: str, how: str, parsed_otherwise: bool) -> Finding:
-    """Give the parser's flags only if nothing shows that a parser is running, or that it is not to blame."""
+    """Reports a lost tool call.
+
+    The fix gives the parser's flags only if nothing shows that a parser is running, or that it is not to
+    blame.
+    """
     as_text = _calls(answer.text)
     if as_text:
         message = f"the tool call arrives as text in `content` ({how}): {answer.text[-120:]!r}"
@@ -222,7 +229,7 @@ def _tool_chat(client: Client, prompter: Prompter, max_tokens: int) -> Iterator[
 
 
 def check_parsers(client: Client, prompter: Prompter, question: str, max_tokens: int) -> list[Finding]:
-    """Each symptom once."""
+    """Tests the server's reasoning and tool parsers, and reports each symptom once."""
     found: dict[tuple[str, str], Finding] = {}
     probes = {
         "chat": _plain_chat(client, prompter, question, max_tokens),

@@ -21,7 +21,7 @@ class Prompt:
     ids: tuple[int, ...]
     label: str
     is_turn: bool = False
-    """A chat's turn, which has an end."""
+    """Whether the prompt is a chat turn, whose reply has an end."""
 
 
 class Prompter:
@@ -54,7 +54,10 @@ class Prompter:
         return Prompt(text, self.encode(text), text[-60:])
 
     def turn(self, question: str) -> Prompt:
-        """With thinking off, so that a short reply holds the answer. Bare for a base model."""
+        """Renders a chat turn with thinking off, so a short reply has the answer.
+
+        A base model gets bare text.
+        """
         if not self.has_template:
             return self.plain(question)
         text = self.render([{"role": "user", "content": question}], enable_thinking=False)
@@ -71,7 +74,7 @@ class Prompter:
         return [self.plain(" ".join(words[start : start + 7])) for start in range(0, len(words) - 7, 7)]
 
     def long(self, longest: int) -> list[Prompt]:
-        """Beginnings of one text, which the reference scores for the price of the longest.
+        """Returns prefixes of one text, which the reference scores for the price of the longest.
 
         Each ends just past a likely size of a server's prefill chunks, where a lost state hurts most.
         """

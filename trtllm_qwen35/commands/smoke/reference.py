@@ -19,7 +19,7 @@ from ...weights.reader import Reader
 from . import mixers
 from .packing import Packing
 
-_TILE_ELEMENTS = 1 << 22  # small enough for the allocator to reuse, large enough for a fast product
+_TILE_ELEMENTS = 1 << 22  # This is small enough for the allocator to reuse, and large enough for a fast GEMM.
 _LOGIT_ELEMENTS = 1 << 26
 _ONEDNN_ROWS = 32  # oneDNN compiles a kernel for each new shape, which an expert's few tokens don't repay
 
@@ -72,7 +72,7 @@ class Reference:
         return hidden
 
     def logits(self, hidden: torch.Tensor) -> Iterator[torch.Tensor]:
-        """A run of rows at a time, since a real model has a megabyte of logits for each."""
+        """Yields logits for a few rows at a time, since a real model has a megabyte of them for each row."""
         tied = as_linear(LM_HEAD, self._tensors.plain[EMBEDDING])
         for run in hidden.split(max(_LOGIT_ELEMENTS // self.config.vocab_size, 1)):
             yield self._apply(self._tensors.linears.get(LM_HEAD, tied), self._norm(run, "model.norm"))

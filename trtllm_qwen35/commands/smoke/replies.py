@@ -22,13 +22,13 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Token:
-    """One of a reply's, as the server reports it when asked for log-probabilities."""
+    """One token of a reply, as the server reports it when asked for log-probabilities."""
 
     text: str
     id: int | None
     logprob: float
     top_logprobs: tuple[float, ...]
-    """Of the likeliest tokens at that place, in order."""
+    """The log-probabilities of the likeliest tokens at that place, in order."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ def chunk_of(event: object, seconds: float) -> Chunk:
 
 
 def stream_events(body: str) -> Iterator[Any]:
-    # Not `splitlines`, which also cuts at characters that JSON leaves unescaped.
+    # `splitlines` would also cut at characters that JSON leaves unescaped.
     for line in body.split("\n"):
         if line.startswith("data:") and (data := line[5:].strip()) not in ("", "[DONE]"):
             yield json.loads(data)

@@ -15,7 +15,7 @@ class Divergence:
     prompt: str
     """The end of the prompt."""
     position: int
-    """In the reply, from 0."""
+    """The token's position in the reply, counted from 0."""
     token: str
     expected: str
     gap: float
@@ -43,9 +43,9 @@ class Agreement:
     max_gap: float
     first_divergence: Divergence | None
     method: str = GREEDY_TOKENS
-    """`log-probabilities` if those were compared as well."""
+    """The method is `log-probabilities` if those were compared as well as the tokens."""
     arithmetic: str = ""
-    """Whose rounding was allowed for."""
+    """The arithmetic whose rounding was allowed for."""
     logprob_error: float | None = None
     """The mean absolute difference from the reference's, in nats."""
     smallest_fault: float | None = None
@@ -103,7 +103,10 @@ class Perplexity:
     export_interval: Interval
     base_interval: Interval
     ratio_interval: Interval
-    """Of the export's to the base's. It is far narrower, as both read the same tokens."""
+    """The interval of the export's perplexity over the base's.
+
+    It is far narrower: both read the same text.
+    """
 
     def __str__(self) -> str:
         change, (low, high) = self.export / self.base - 1, self.ratio_interval
@@ -129,7 +132,7 @@ class Comparison:
     perplexity: Perplexity
     kl_interval: Interval
     kl_tail: float
-    """The 99th percentile."""
+    """The 99th percentile of the KL divergence."""
     kl_tail_interval: Interval
     top1_interval: Interval
     honest_kl: float
@@ -156,9 +159,9 @@ class SmokeReport:
     reply: str
     findings: tuple[Finding, ...]
     agreements: tuple[Agreement, ...] = ()
-    """With `url`."""
+    """Only a test with `url` has these."""
     comparison: Comparison | None = None
-    """With `against`."""
+    """Only a test with `against` has this."""
     speed: Speed | None = None
     """A test with `url` has this, unless an earlier request failed."""
 
@@ -168,7 +171,7 @@ class SmokeReport:
 
     @property
     def inconclusive(self) -> bool:
-        """It didn't pass, but only for want of evidence."""
+        """Whether the test failed only for want of evidence."""
         return {finding.code for finding in self.findings if finding.severity is Severity.ERROR} == {
             TOO_FEW_TOKENS
         }

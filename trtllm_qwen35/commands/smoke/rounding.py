@@ -18,7 +18,7 @@ def bf16(x: torch.Tensor) -> torch.Tensor:
 
 
 def fp8(x: torch.Tensor, largest: float | None = None) -> torch.Tensor:
-    """`largest` is the value that the scale is made for. By default it is each row's own."""
+    """Rounds to FP8 with a scale that fits `largest`, which by default is each row's own maximum."""
     scale = (x.abs().amax(-1, keepdim=True).clamp(min=_TINY) if largest is None else largest) / FP8_MAX
     return _round(x / scale, 3, -6, FP8_MAX).mul_(scale)
 
@@ -30,7 +30,7 @@ def nvfp4(x: torch.Tensor, largest: float | None = None, group: int = GROUP) -> 
 
 
 def integers(x: torch.Tensor, bits: int, group: int) -> torch.Tensor:
-    """Symmetric, and to the nearest."""
+    """Rounds to the nearest symmetric integer, with a scale for each group."""
     groups = x.unflatten(-1, (-1, group))
     scale = groups.abs().amax(-1, keepdim=True).clamp(min=_TINY) / (2 ** (bits - 1) - 1)
     return (groups / scale).round_().mul_(scale).flatten(-2)

@@ -24,13 +24,16 @@ class Sample:
     went_on: bool
     """Whether more came after that."""
     dropped: int
-    """Tokens from the first one on that could not be told."""
+    """How many tokens were dropped, from the first one that could not be identified on."""
     logprobs: tuple[tuple[float, ...], ...]
-    """For each token that has them: its own, and then those of the second likeliest token, the third..."""
+    """For each token that has log-probabilities: its own, and then those of ranks two, three and so on."""
 
 
 def _listed_ids(tokens: tuple[Token, ...], prompter: Prompter) -> Iterator[int]:
-    """Up to the first that is not a whole text of its own. Servers garble or skip a part of a character."""
+    """Yields token ids, up to the first token that is not a whole text of its own.
+
+    Servers garble or skip a token that holds a part of a character.
+    """
     for token in tokens:
         ids = prompter.encode(token.text) if token.id is None else (token.id,)
         if len(ids) != 1 or "\ufffd" in token.text:
@@ -41,7 +44,10 @@ def _listed_ids(tokens: tuple[Token, ...], prompter: Prompter) -> Iterator[int]:
 
 
 def _logprobs(token: Token) -> tuple[float, ...]:
-    """Rivals are compared by rank, which needs no ids. Keyed by text, two may be one, and shift the ranks."""
+    """Returns a token's log-probability, and then its rivals' by rank, which needs no ids.
+
+    A server that keys rivals by text may merge two and shift the ranks, so a short list is left out.
+    """
     rivals = token.top_logprobs[1:TOP_LOGPROBS] if len(token.top_logprobs) >= TOP_LOGPROBS else ()
     return token.logprob, *(rival for rival in rivals if rival > _UNDERFLOW)
 

@@ -19,14 +19,14 @@ _RIVALS = 8
 class Scored:
     sample: Sample
     gaps: tuple[float, ...]
-    """For each token that could be scored, and then for the stop."""
+    """The gap of each token that could be scored, and then that of the stop."""
     top_k: tuple[dict[int, float], ...]
     """At each of those places, the reference's best few tokens in order, with their gaps."""
     logprobs: tuple[tuple[float, ...], ...]
-    """At each of them, the reference's, in the order of `Sample.logprobs`."""
+    """The reference's log-probabilities at each of those places, in the order of `Sample.logprobs`."""
     unscored: int
     best_logprobs: tuple[float, ...]
-    """At each of those places, that of the reference's own choice."""
+    """The log-probability of the reference's own choice at each of those places."""
 
     def best(self, place: int) -> int:
         return next(iter(self.top_k[place]))
@@ -40,7 +40,7 @@ def _may_be_misread(sample: Sample, place: int, candidates: Sequence[int], promp
     if sample.exact:
         return False
     rest = prompter.decode(*sample.tokens[place:])
-    stops = prompter.stops if sample.prompt.is_turn else []  # to pass the end of a turn is a fault
+    stops = prompter.stops if sample.prompt.is_turn else []  # Going past the end of a turn is a fault.
     spelled = (
         prompter.decode(candidate, special=False) for candidate in candidates if candidate not in stops
     )
@@ -79,7 +79,7 @@ def _score(sample: Sample, logits: Iterator[torch.Tensor], prompter: Prompter) -
 
 
 def pack_replies(samples: Sequence[Sample]) -> tuple[Packing, list[torch.Tensor]]:
-    """Also returns, for each reply, the rows whose logits choose its tokens and then its stop."""
+    """Returns the packing, and for each reply the rows whose logits choose its tokens and then its stop."""
     packing = pack((*sample.prompt.ids, *sample.tokens) for sample in samples)
     wanted = [
         rows[len(sample.prompt.ids) - 1 :][: len(sample.tokens) + sample.ended]

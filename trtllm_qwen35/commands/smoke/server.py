@@ -19,7 +19,7 @@ from .samples import TOP_LOGPROBS, Sample, sample_of
 from .speed import measure_speed
 from .verdicts import ALONE, CONCURRENT, LONG, WARM, judge
 
-# How vLLM and TensorRT-LLM are asked for token ids. Other servers refuse these, or ignore them.
+# These fields ask vLLM and TensorRT-LLM for token ids. Other servers refuse them, or ignore them.
 _ASKING_FOR_IDS: tuple[Json, ...] = ({"return_token_ids": True}, {"detokenize": False})
 _ASKING_FOR_LOGPROBS: tuple[Json, ...] = ({"logprobs": TOP_LOGPROBS}, {"logprobs": 1})
 _TRIAL_TOKENS, _MOST_REPLIES = 2, 64
@@ -27,7 +27,7 @@ LONG_REPLY_TOKENS = 8  # after these, a lost state has mostly been rebuilt
 
 
 def _has_the_models_logprobs(answer: Answer) -> bool:
-    """Some servers give those of the distribution that they sample from, where a greedy token's is 0."""
+    """Whether log-probabilities are the model's, and not the sampler's, in which a greedy token's is 0."""
     return any(token.logprob for token in answer.tokens)
 
 
@@ -88,7 +88,7 @@ def _long_samples(
 def _further_samples(
     sampler: _Sampler, prompter: Prompter, so_far: Agreement, max_tokens: int
 ) -> Iterator[Sample]:
-    """The smallest fault that shows falls with the square root of the number of tokens."""
+    """Yields more samples: the smallest detectable fault falls with the square root of the token count."""
     wanted = min(
         2 * so_far.tokens * ((so_far.smallest_fault or 1) / LARGE_FAULT) ** 2, _MOST_REPLIES * max_tokens
     )
@@ -113,7 +113,8 @@ def prove_server(
     short = prompter.short(question)
     if not short[0].ids:
         raise refusal("option-invalid", "the prompt has no tokens", "pass some text as the prompt")
-    sampler = _Sampler(client, prompter, short[-1])  # open-ended, so that no token is certain
+    # The trial prompt is open-ended, so that no token is certain.
+    sampler = _Sampler(client, prompter, short[-1])
     findings: list[Finding] = []
     if not sampler.extras:
         message = "the server gives no token ids, so its text was encoded again and scored where that is safe"
@@ -122,7 +123,7 @@ def prove_server(
     speed = None
     try:
         probes |= _long_samples(sampler, prompter.long(long_prompt), findings)
-        # Long prompts among the short, so that prefill and decoding share batches.
+        # Long prompts go among the short ones, so that prefill and decoding share batches.
         requests = [(prompt, max_tokens) for prompt in short]
         requests += [(sample.prompt, LONG_REPLY_TOKENS) for sample in probes[LONG][-3:]]
         probes[CONCURRENT] = sampler.together(requests)

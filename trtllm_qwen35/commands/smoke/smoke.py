@@ -27,7 +27,7 @@ def _require(holds: bool, message: str, fix: str) -> None:
 
 
 def _open_for_scoring(path: str | os.PathLike[str]) -> Checkpoint:
-    """Only a tensor that the reference would leave out stops it. The rest is for the numbers to show."""
+    """Opens a checkpoint, refusing only tensors that the reference would leave out. Scores show the rest."""
     checkpoint = open_checkpoint(path)
     stop_on_errors(checkpoint.findings, force=Switches.from_environment().force)
     return checkpoint

@@ -1,4 +1,4 @@
-"""What the models are given. Open-ended text comes first: a fault shows where a model is least sure."""
+"""The prompts and texts. Open-ended text comes first, as a fault shows where a model is least sure."""
 
 import random
 
@@ -47,7 +47,7 @@ def journal(entries: int) -> str:
         ("Lisbon", "Oslo", "Cairo", "Lima", "Tokyo", "Dublin", "Havana", "Nairobi"),
         ("before dawn", "in the rain", "without a word", "for a friend", "by mistake", "at last"),
     )
-    draw, lines = random.Random(0).random, []  # the one method whose values Python keeps stable
+    draw, lines = random.Random(0).random, []  # `random` is the one method whose values Python keeps stable.
     for day in range(1, entries + 1):
         who, did, what, where, how = (words[int(draw() * len(words))] for words in choices)
         lines.append(f"On day {day}, {who} {did} {2 + int(draw() * 90)} {what} in {where} {how}.")

@@ -60,7 +60,10 @@ def _loops_alone(scored: Scored, limits: GapLimits) -> bool:
 
 
 def _runs_on(scored: Scored, limits: GapLimits, prompter: Prompter) -> bool:
-    """Text hides a stop token. There, a reply that is right until the reference stops has passed one."""
+    """Whether a reply goes on past the end of its turn.
+
+    Text hides stop tokens, so a text-only reply that is right until the reference stops has passed one.
+    """
     sample = scored.sample
     if not sample.prompt.is_turn or sample.went_on:
         return sample.prompt.is_turn
