@@ -30,7 +30,7 @@ class Arrays:
             raise refusal("file-unreadable", first_line(cause), fix, file) from cause
 
     def raw(self, tensor: TensorInfo) -> np.ndarray:
-        """BF16 and FP8, which NumPy lacks, come as their bits."""
+        """Returns a tensor as it is stored. BF16 and FP8, which NumPy lacks, come as their bits."""
         return np.ndarray(tensor.shape, _DTYPES[tensor.dtype], self._mapped(tensor.file), tensor.offset)
 
     def floats(self, tensor: TensorInfo) -> np.ndarray:
@@ -41,7 +41,7 @@ class Arrays:
 
 
 def require_valid_scales(linears: Iterable[Linear], arrays: Arrays) -> None:
-    """For a conversion, which would otherwise copy what every load refuses."""
+    """Refuses invalid scales, which a conversion would otherwise copy although every load refuses them."""
     for linear in linears:
         for scalar in filter(None, (linear.tensor_scale, linear.input_scale)):
             valid_scale(scalar, arrays.floats(scalar).item())

@@ -27,7 +27,10 @@ def cache_home(kind: str, checkpoint_folder: Path) -> Path:
 
 @contextlib.contextmanager
 def locked(home: Path) -> Iterator[None]:
-    """Servers that start together wait here for the one that writes. A failed write gets the cache's fix."""
+    """Locks a cache entry, so that servers which start together wait for the one that writes.
+
+    A write that fails gets the fix of moving the cache.
+    """
     try:
         home.mkdir(parents=True, exist_ok=True)
         lock = (home / ".lock").open("a")

@@ -38,7 +38,7 @@ class ChatStyle:
 
 
 def _template_in(text: str, file: Path) -> str:
-    """A failed download leaves nothing, or the server's answer, such as "Entry not found"."""
+    """Returns the template in `text`. A failed download leaves nothing, or text like "Entry not found"."""
     if "{{" not in text and "{%" not in text:
         found = f"holds {text.strip()[:40]!r}, which is no template" if text.strip() else "is empty"
         raise refusal("template-invalid", f"the chat template in {file.name} {found}", _FIX, file)
@@ -121,7 +121,7 @@ def _rendered(template: str, messages: list[Json], **variables: object) -> str:
 
 
 def tool_call_syntax(template: str) -> ToolCalls:
-    """What the prompt asks for once a tool is offered, or else how it writes a past call."""
+    """Returns the syntax that the prompt asks for when a tool is offered, or else that of a past call."""
     function = {"name": "now", "description": "The time", "parameters": {"type": "object", "properties": {}}}
     tools = [{"type": "function", "function": function}]
     offer = _rendered(template, [_GREETING], tools=tools, add_generation_prompt=True)

@@ -53,7 +53,10 @@ class Checkpoint:
 
     @cached_property
     def stop_token_ids(self) -> tuple[int, ...]:
-        """Of the configs, the tokenizer and the chat template. Read late: tokenizer.json is large."""
+        """The stop tokens of the configs, the tokenizer and the chat template.
+
+        They are read on first use, because tokenizer.json is large.
+        """
         try:
             ends = end_token_ids(self.folder)
         except Qwen35Error:  # whoever needs the tokenizer reports that
@@ -85,13 +88,16 @@ class Checkpoint:
 
     @property
     def state_dtype(self) -> str:
-        """A 16-bit state is rounded at every token, which slowly decaying heads add up over a long reply."""
+        """The recurrent state's dtype, which is float32 unless the config names a 16-bit one.
+
+        A 16-bit state is rounded at every token, and slowly decaying heads add that up over a long reply.
+        """
         named = str(text_section(self.raw_config).get("mamba_ssm_dtype")).removeprefix("torch.")
         return named if named in ("bfloat16", "float16") else "float32"
 
     @functools.cached_property
     def num_parameters(self) -> int:
-        """The text model's, without the vision tower and the MTP head."""
+        """The text model's parameter count, without the vision tower and the MTP head."""
         config, tensors = self.config, self.tensors
         experts = (
             len(tensors.experts) * config.num_experts * 3 * config.moe_intermediate_size * config.hidden_size
@@ -142,7 +148,8 @@ def read_checkpoint(
     `sizes` says that the shards hold only their headers, and how large they really are.
     """
     raw_config = with_overrides(read_qwen3_5_config(folder), overrides or {})
-    parse_config(raw_config, folder / "config.json")  # before the headers, which take longer
+    # This fails before the headers are read, which takes longer.
+    parse_config(raw_config, folder / "config.json")
     with no_collection():
         checkpoint = describe(folder, raw_config, read_headers(folder, sizes))
     return dataclasses.replace(checkpoint, headers_only=sizes is not None)
@@ -154,7 +161,7 @@ def describe(folder: Path, raw_config: Json, stored: list[TensorInfo]) -> Checkp
     stored, stack = respelled(stored, config, stores_raw_zeros(metadata.inline_section(raw_config)))
     tensors = _inventory(config, stored, declared, folder, stack)
     vision, mtp = tensors.extras.get(Extra.VISION), tensors.extras.get(Extra.MTP)
-    # One expert speaks for its layer: the comparison only informs, and there can be 500 of them.
+    # One expert is sampled from each layer: the comparison only informs, and there can be 500 experts.
     sample = [*tensors.linears.values(), *(experts[0] for experts in tensors.experts.values())]
     return Checkpoint(
         folder=folder,
@@ -181,7 +188,7 @@ def _read_once(folder: Path, overrides: str, stamp: object) -> Checkpoint:
 
 
 def cached_checkpoint(folder: Path, overrides: Json | None = None) -> Checkpoint:
-    """An engine asks for its checkpoint several times a start, and large headers take seconds."""
+    """Reads a checkpoint once. An engine asks several times as it starts, and large headers take seconds."""
     return _read_once(folder, json.dumps(overrides or {}, default=str), folder_stamp(folder))
 
 

@@ -80,7 +80,10 @@ class TextConfig:
 
     @property
     def longest_context(self) -> int:
-        """Qwen's instructions for YaRN leave `max_position_embeddings` as it was."""
+        """The longest context, with YaRN.
+
+        Qwen's instructions for it leave `max_position_embeddings` as it was.
+        """
         yarn = dict(self.yarn)
         stretched = yarn["factor"] * yarn["original_max_position_embeddings"] if yarn else 0
         return max(int(min(stretched, MAX_DIMENSION)), self.max_position_embeddings)
@@ -99,7 +102,7 @@ class TextConfig:
         return {key: getattr(self, key) for key in keys} | {"layer_types": list(self.layer_types)}
 
     def rope_parameters(self) -> Json:
-        """As Transformers 5 spells them."""
+        """Returns the RoPE settings as Transformers 5 spells them."""
         return {
             "rope_type": "yarn" if self.yarn else "default",
             "rope_theta": self.rope_theta,
@@ -128,7 +131,10 @@ def declared_architecture(raw: Json) -> str:
 
 
 def names_qwen3_5(raw: Json) -> bool:
-    """Either name is enough, since re-saves often get one wrong. Heads and drafts are other models."""
+    """Whether the architecture or the model type is Qwen3.5's. Heads and drafts count as other models.
+
+    Either name is enough, since re-saves often get one wrong.
+    """
     architecture = declared_architecture(raw)
     if architecture in ARCHITECTURES:
         return True

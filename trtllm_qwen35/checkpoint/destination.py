@@ -17,11 +17,11 @@ from .files import first_line
 
 PARTIAL = ".trtllm-qwen35-partial"
 LAST_FILE = "config.json"
-"""Nothing takes a folder for a checkpoint without it."""
+"""This file is written last, because no tool takes a folder without it for a checkpoint."""
 _MOVING = ".moving"
 _ELSEWHERE = "name a new or empty folder outside the checkpoint"
 _LONGEST_STAGED_NAME = 200
-"""In bytes. A longer name would leave no room for the suffix, so its digest takes its place."""
+"""The limit is in bytes. A longer name would leave no room for the suffix, so its digest is used."""
 _FIXES: dict[int | None, str] = {
     errno.ENAMETOOLONG: "choose a shorter name",
     errno.EFBIG: "raise `ulimit -f`, or choose a file system that takes larger files",
@@ -83,7 +83,7 @@ def _hidden_beside(out: Path) -> Path:
 
 
 def _staging(out: Path) -> Path:
-    """A folder that exists may be a mount point, so it is filled and not replaced."""
+    """Returns the staging folder. An existing `out` may be a mount point, so it is filled, not replaced."""
     return out / PARTIAL if out.exists() else _hidden_beside(out)
 
 
@@ -93,7 +93,7 @@ def _fingerprint(path: Path) -> list[int]:
 
 
 def _moved_already(staging: Path, folder: Path) -> list[str]:
-    """What a run moved into `folder` before it was killed, and nobody has changed since."""
+    """Returns the files that a killed run had moved into `folder`, and that nobody has changed since."""
     try:
         listed = json.loads((staging / _MOVING).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -102,7 +102,7 @@ def _moved_already(staging: Path, folder: Path) -> list[str]:
 
 
 def _move(staging: Path, folder: Path, last: str) -> None:
-    """Several files can't be renamed at once, so a list of them lets the next run take up a killed one."""
+    """Moves the staged files one by one. A list of them lets the next run clean up after a killed one."""
     names = sorted(os.listdir(staging), key=last.__eq__)
     (staging / _MOVING).write_text(json.dumps({name: _fingerprint(staging / name) for name in names}))
     _sync_tree(staging)
@@ -130,7 +130,7 @@ def _outside(source: Path, out: Path) -> Path:
 
 
 def check_destination(source: Path, out: Path) -> Path:
-    """`out` with its links resolved."""
+    """Returns `out` with its links resolved. Raises unless it is a new or empty folder outside `source`."""
     try:
         out = _outside(source, out)
         if os.path.lexists(out) and (
@@ -161,7 +161,7 @@ def _opened(staging: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _claimed(staging: Path, out: Path, needed_bytes: int) -> Iterator[None]:
-    """The lock dies with its process, which tells a killed run's folder from a running one's."""
+    """Locks the staging folder. A lock dies with its process, which tells a killed run from a live one."""
     with _opened(staging) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -229,5 +229,5 @@ def staged_files(source: Path, out: Path, beside: Sequence[str], needed_bytes: i
 
 
 def projector_name(gguf: Path) -> str:
-    """Of the vision tower's file, which lies beside the model's."""
+    """Returns the name of the vision tower's file, which lies beside the model's."""
     return f"mmproj-{gguf.name}"

@@ -14,7 +14,8 @@ from .shards import is_unwritten
 from .tokenizer_files import CONFIG
 
 _PARSED_WHOLE_BYTES = 1 << 20
-_WHOLE_TOKENIZER = re.compile(rb"\]\s*\}\s*\}\s*$")  # its merges, its model and itself
+# These brackets close the merges, the model and the file.
+_WHOLE_TOKENIZER = re.compile(rb"\]\s*\}\s*\}\s*$")
 _TAIL_BYTES = 64 << 10
 _PADDING_ROWS = 1024
 """A vocabulary may end with this many rows that stand for no token, and these may be zeros."""
@@ -47,7 +48,10 @@ def broken_tokenizer_files(folder: Path, *, tokenizer: bool = True) -> Iterator[
 
 
 def is_skeleton(checkpoint: Checkpoint) -> bool:
-    """Sparse files with headers and no weights. These norms multiply, so no real model has zeros there."""
+    """Whether the shards are sparse files with headers and no weights.
+
+    The gated norms multiply by their weights as stored, so no real model has zeros there.
+    """
     norms = [t for name, t in checkpoint.tensors.plain.items() if name.endswith("linear_attn.norm.weight")]
     return bool(norms) and all(map(is_unwritten, norms))
 

@@ -54,7 +54,7 @@ class Eagle3Draft:
     folder: Path
     config: Config
     tensors: dict[str, TensorInfo] | None
-    """None for a draft in a pickle, which has no header to read."""
+    """The tensors by the host's names, or None for a draft in a pickle, which has no header to read."""
 
     @property
     def head_dim(self) -> int:
@@ -83,7 +83,7 @@ class Eagle3Draft:
         return tuple(self.config.eagle_config.eagle_aux_hidden_state_layer_ids) or None
 
     def shapes(self, captured: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """Of each tensor that it has with that many captured layers."""
+        """Yields the name and shape of each tensor that the draft has with that many captured layers."""
         width, inner, layer = self.config.hidden_size, self.config.intermediate_size, "midlayer"
         queries, keys = self.config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
         for name, rows in (("q", queries), ("k", keys), ("v", keys)):
@@ -103,7 +103,7 @@ class Eagle3Draft:
             yield "lm_head.weight", (self.draft_vocab_size, width)
 
     def tensor_faults(self, captured: int) -> str:
-        """Empty if the tensors are what the config calls for."""
+        """Returns how the tensors differ from what the config calls for, or an empty string."""
         if self.tensors is None:
             return ""
         expected = dict(self.shapes(captured))

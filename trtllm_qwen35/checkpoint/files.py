@@ -25,7 +25,7 @@ EXAMPLE_MODEL = Path(__file__).parent.parent / "example_model"
 
 
 def is_hub_id(source: str | os.PathLike[str]) -> bool:
-    """`owner/name`, unless it reads as a mistyped path under a folder that exists."""
+    """Whether `source` is `owner/name`, and does not read as a mistyped path under a folder that exists."""
     return (
         isinstance(source, str) and bool(_HUB_ID.fullmatch(source)) and not os.path.isdir(Path(source).parent)
     )
@@ -89,7 +89,7 @@ def find_folder(source: str | os.PathLike[str], revision: str | None = None) -> 
     path = Path(os.path.expanduser(source))
     try:
         os.listdir(path)
-        os.stat(f"{path}/.")  # which takes the right to enter it
+        os.stat(f"{path}/.")  # This needs permission to enter the folder.
         return path.absolute()
     except (FileNotFoundError, NotADirectoryError, ValueError):
         pass
@@ -137,7 +137,7 @@ def first_line(cause: BaseException) -> str:
 
 
 def folder_stamp(folder: Path) -> tuple[tuple[str, int, int, int], ...]:
-    """Changes when a file in the folder does."""
+    """Returns a value that changes whenever a file in the folder does."""
     stats = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
     return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
 
@@ -160,7 +160,7 @@ def wrong_encoding(path: Path, what: str) -> Finding:
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
-    """Large JSON makes millions of small objects and no cycles; collecting would double the time."""
+    """Pauses garbage collection, which would double the time to parse large JSON, and find no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

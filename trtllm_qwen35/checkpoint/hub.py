@@ -29,11 +29,11 @@ class _Repository:
 
         self.name = name
         info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT)
-        self.commit = info.sha  # so that every file comes from the same one
+        self.commit = info.sha  # Every file then comes from the same commit.
         self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
     def start_of(self, file: str, count: int) -> bytes:
-        """Streamed, so that a mirror which ignores the range can't send us the whole shard."""
+        """Returns a file's first bytes. It streams, so a mirror that ignores the range can't send it all."""
         from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
@@ -87,7 +87,7 @@ def open_headers(name: str, revision: str | None, overrides: Json | None) -> Ite
         except Qwen35Error as refused:
             raise Qwen35Error(*(finding.moved(scratch, name) for finding in refused.findings)) from None
         except Exception as cause:  # the Hub client's errors differ by release and share no base
-            cached = local_folder(name, revision)  # as when offline
+            cached = local_folder(name, revision)  # This serves, for example, when we are offline.
             if cached is None:
                 raise not_on_the_hub(name, cause) from cause
             try:

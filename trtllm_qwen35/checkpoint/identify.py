@@ -22,7 +22,7 @@ _RELATIVES = {
 
 
 def _other_model(raw: Json) -> tuple[str, str]:
-    """What it is, and the fix."""
+    """Returns what kind of model this is, and the fix."""
     architecture, model_type = declared_architecture(raw), str(raw.get("model_type"))
     if "draft_vocab_size" in raw or "dflash_config" in raw or "Draft" in architecture:
         return "this is a draft model for speculative decoding", "pass the model that it drafts for"

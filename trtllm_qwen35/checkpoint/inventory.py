@@ -22,7 +22,7 @@ class Inventory:
     linears: dict[str, Linear]
     """Every linear but the routed experts. Tied embeddings have no `lm_head`."""
     experts: dict[str, tuple[Linear, ...]]
-    """By `...mlp.experts`: gate, up and down of expert 0, then of expert 1, and so on."""
+    """Each `...mlp.experts` has gate, up and down of expert 0, then of expert 1, and so on."""
     plain: dict[str, TensorInfo]
     extras: dict[Extra, dict[str, TensorInfo]]
     """What lies beside the text model. Only the kinds that are there have an entry."""
@@ -65,7 +65,7 @@ class _Claims:
     def linear(self, name: str, rows: int, columns: int) -> Linear | None:
         leaves = self.modules[name]
         found = recognise(name, rows, columns, leaves)
-        # The usual case, made quick: every leaf has its role.
+        # This is the fast path for the usual case, in which every leaf has its role.
         if found and len(leaves) == len(found.tensors):
             del self.modules[name]
             return found
@@ -110,7 +110,8 @@ def take_inventory(config: TextConfig, tensors: list[TensorInfo], folder: Path) 
     plain = {name: t for name, shape in layout.plain_tensors(config) if (t := claims.plain(name, shape))}
     linears, experts = [], {}
     for index, kind in enumerate(config.layer_types):
-        if len(claims.missing) > len(tensors):  # a config of absurd size, which no list would explain
+        # The config has an absurd size, which no list of missing tensors would explain.
+        if len(claims.missing) > len(tensors):
             break
         layer = f"model.layers.{index}"
         linears += [claims.linear(f"{layer}.{n}", *shape) for n, *shape in layout.layer_linears(config, kind)]
@@ -146,7 +147,7 @@ def take_inventory(config: TextConfig, tensors: list[TensorInfo], folder: Path) 
 
 
 def take_mtp_inventory(config: TextConfig, tensors: Iterable[TensorInfo], folder: Path) -> Inventory:
-    """Of the head's first layer, which is all that the published models have."""
+    """Returns the inventory of the MTP head's first layer, which is all that the published models have."""
     claims, layer, width = _Claims(list(tensors)), layout.MTP_LAYER, config.hidden_size
     plain = {name: t for name, shape in layout.mtp_plain_tensors(config) if (t := claims.plain(name, shape))}
     shapes = layout.layer_linears(config, FULL_ATTENTION)

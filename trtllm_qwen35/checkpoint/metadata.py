@@ -36,7 +36,7 @@ class Metadata:
     groups: tuple[Group, ...] = ()
     """What another quantizer than ModelOpt declares."""
     unknown: str = ""
-    """What it names that we don't read."""
+    """Whatever the metadata names that we don't read."""
 
     @cached_property
     def _matcher(self) -> Matcher:
@@ -136,7 +136,7 @@ def parse_metadata(raw_config: Json, separate: Json) -> Metadata:
 
 
 def _require_zero_points(metadata: Metadata, linear: Linear) -> None:
-    """Without them, the tensors would pass for a symmetric export."""
+    """Refuses an asymmetric export that lacks its zero points, since it would pass for a symmetric one."""
     if linear.format.number_type == "int" and not linear.zero_point:
         schemes = [
             g.scheme for g in metadata.groups_of(linear.name) if BY_LABEL[g.algorithm] is linear.format

@@ -67,7 +67,10 @@ def _saved_by_mlx(tensors: Sequence[TensorInfo]) -> bool:
 
 
 def _unquantized_layouts(tensors: Sequence[TensorInfo]) -> Iterator[tuple[str, str]]:
-    """Yields a layout with what shows it. Axes count only if every layer has them, as damage is uneven."""
+    """Yields each foreign layout with the evidence for it.
+
+    Odd axes count only if every layer has them, since damage would be uneven.
+    """
     convolutions = [tensor.shape for tensor in tensors if tensor.name.endswith("conv1d.weight")]
     if convolutions and all(len(shape) == 3 and shape[1] > shape[2] == 1 for shape in convolutions):
         yield _MLX, f"the convolutions are {list(convolutions[0])}, with their last two axes swapped"
@@ -87,7 +90,7 @@ def _unquantized_layouts(tensors: Sequence[TensorInfo]) -> Iterator[tuple[str, s
 
 
 def mlx_label(tensors: Sequence[TensorInfo], place: object) -> Iterator[Finding]:
-    """For tensors that fit. Their shapes can't show whether the norms are MLX's."""
+    """Warns if MLX saved tensors that fit our layout, since shapes can't show whether the norms are MLX's."""
     if _saved_by_mlx(tensors):
         message = "the shards say that MLX saved them, but are read in Transformers' layout, which they fit"
         fix = f"if the replies are poor, the norms have the 1 that MLX adds to them: {_ORIGINAL}"

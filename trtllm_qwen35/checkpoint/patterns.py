@@ -54,7 +54,7 @@ class Matcher:
 
 
 def first_match(keys: Iterable[str], module: str) -> str | None:
-    """As PEFT looks a module up in `alpha_pattern`: each key is an expression for the end of its name."""
+    """Returns the first key that, as a regex, matches the end of `module`, as in PEFT's `alpha_pattern`."""
     regex = importlib.import_module("regex")
     for key in keys:
         try:

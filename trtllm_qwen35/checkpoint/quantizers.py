@@ -20,7 +20,7 @@ class UnknownLabel(Exception):
 class Group(NamedTuple):
     algorithm: str
     targets: tuple[str, ...]
-    """Empty for every linear."""
+    """The modules that the group is for. An empty tuple stands for every linear."""
     scheme: Json
     """The group as it was written."""
 

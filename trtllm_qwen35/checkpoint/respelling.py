@@ -42,7 +42,7 @@ def _part(tensor: TensorInfo, index: int, count: int, shape: tuple[int, ...]) ->
 
 
 def _unstack(tensor: TensorInfo, stem: str, projection: str, role: str, count: int) -> Iterator[TensorInfo]:
-    """Each expert's rows are consecutive bytes, and so are its gate's and its up's."""
+    """Yields each expert's slice of a stack. Its rows are consecutive bytes, as are its gate's and up's."""
     if role == "qweight" or not (tensor.is_scalar or tensor.shape[:1] == (count,)):
         raise stacked_refusal(tensor)
     parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
@@ -58,7 +58,7 @@ def _unstack(tensor: TensorInfo, stem: str, projection: str, role: str, count: i
 
 
 def _unstacked(tensors: list[TensorInfo], config: TextConfig) -> tuple[list[TensorInfo], TensorInfo | None]:
-    """With quantized experts one linear each; and a tensor in which they were stacked, if there was one."""
+    """Returns the tensors with one linear for each quantized expert, and one of the stacks, if any."""
     stacks: dict[str, list[tuple[TensorInfo, str, str]]] = defaultdict(list)
     for tensor in tensors if config.num_experts else ():
         if match := _STACK.fullmatch(tensor.name):
@@ -74,7 +74,7 @@ def _unstacked(tensors: list[TensorInfo], config: TextConfig) -> tuple[list[Tens
     kept = [tensor for tensor in tensors if tensor not in gone]
     for stem, found in odd.items():
         for tensor, projection, role in found:
-            if role != "weight_shape":  # of the stack, and the config has each expert's
+            if role != "weight_shape":  # `weight_shape` is the stack's, and the config has each expert's.
                 kept += _unstack(tensor, stem, projection, role, config.num_experts)
     return kept, replaced[0]
 
@@ -82,7 +82,10 @@ def _unstacked(tensors: list[TensorInfo], config: TextConfig) -> tuple[list[Tens
 def respelled(
     tensors: list[TensorInfo], config: TextConfig, labelled_raw: bool
 ) -> tuple[list[TensorInfo], TensorInfo | None]:
-    """The tensors, and one in which experts were stacked. One search of all names spares the usual file."""
+    """Returns the renamed tensors, and one in which experts were stacked, if any.
+
+    One search of all the names spares the usual checkpoint any further work.
+    """
     names, stack = "\n".join(map(attrgetter("name"), tensors)), None
     if _STACK_WITH_A_ROLE.search(names):
         tensors, stack = _unstacked(tensors, config)

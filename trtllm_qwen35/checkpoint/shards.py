@@ -20,7 +20,7 @@ from .names import Extra, canonical, extra_kind
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 LARGEST_SCALE = 65504
-"""With a larger one, weights overflow float16. No trained model comes near it."""
+"""With a larger scale, weights overflow float16. No trained model comes near it."""
 _LARGE_INDEX_BYTES = 4 << 20
 _SAVED_FORMAT = re.compile(rb'"__metadata__"\s*:\s*\{[^{}]*"format"\s*:\s*"(\w+)"')
 _AGAIN = "download or export the checkpoint again"
@@ -120,7 +120,7 @@ def parse_header(file: Path, header: Any, data_start: int, total: int) -> list[T
     try:
         tensors = _described(file, header, data_start, total) if header else []
     except (KeyError, TypeError, ValueError):
-        for name, entry in header.items():  # to name the one at fault
+        for name, entry in header.items():  # Go through the entries again, to name the one at fault.
             try:
                 _described(file, {name: entry}, data_start, total)
             except (KeyError, TypeError, ValueError):
@@ -137,7 +137,7 @@ def parse_header(file: Path, header: Any, data_start: int, total: int) -> list[T
 
 
 def _numbered_series(folder: Path) -> list[Path]:
-    """The folder's safetensors files if they are 1 to N of N, and nothing else; else none."""
+    """Returns the folder's safetensors files if they are exactly shards 1 to N of N, or else none."""
     files = sorted(folder.glob("*.safetensors"))
     endings = (f"-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1))
     return files if all(map(str.endswith, map(str, files), endings)) and all(map(Path.is_file, files)) else []
@@ -158,7 +158,7 @@ def find_shards(folder: Path) -> list[Path]:
     """The weight files. Other safetensors files are not the model's."""
     single = folder / "model.safetensors"
     if (folder / INDEX).is_file():
-        # A large index takes as long to parse as the headers, and a whole series leaves it nothing to say.
+        # A large index takes as long to parse as the headers, and adds nothing to a complete numbered series.
         if (folder / INDEX).stat().st_size > _LARGE_INDEX_BYTES and (series := _numbered_series(folder)):
             return series
         names = _indexed_shards(folder / INDEX)
@@ -169,7 +169,8 @@ def find_shards(folder: Path) -> list[Path]:
         if missing:
             message = f"{len(missing)} of {len(names)} shards are missing: {first_few(missing)}"
             raise refusal("shard-missing", message, _AGAIN, folder)
-        if single.is_file() and single.name not in names:  # Transformers would take one, the host both
+        # Transformers would load one of the two, and the host would load both.
+        if single.is_file() and single.name not in names:
             message = (
                 f"the folder has both {single.name} and a whole set of shards, which may be different models"
             )

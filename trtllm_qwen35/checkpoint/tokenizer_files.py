@@ -19,8 +19,9 @@ def portable_config(saved: Json) -> Json:
     config = dict(saved)
     if config.get("tokenizer_class") in _ONLY_IN_TRANSFORMERS_5:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        config.setdefault("model_input_names", ["input_ids", "attention_mask"])  # 4 would add token types
-    if isinstance(config.get("extra_special_tokens"), list):  # 4 expects a map of names here
+        # Transformers 4 would add token types.
+        config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    if isinstance(config.get("extra_special_tokens"), list):  # Transformers 4 expects a map of names here.
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
         if named := config.pop("model_specific_special_tokens", None):
             config["extra_special_tokens"] = named
@@ -28,8 +29,10 @@ def portable_config(saved: Json) -> Json:
 
 
 def names_qwen2(folder: Path, config: Json) -> bool:
-    """Qwen labels its tokenizer so. Transformers 5 then takes that class's word rule over tokenizer.json's,
-    unless it knows better for the model's type, as it does only for the multimodal ones.
+    """Whether the config names `Qwen2Tokenizer`, as Qwen's own do, beside a tokenizer.json.
+
+    Transformers 5 then prefers that class's rule for splitting words to tokenizer.json's, unless it knows
+    better for the model's type, which it does only for the multimodal ones.
     """
     return (
         str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
@@ -38,7 +41,7 @@ def names_qwen2(folder: Path, config: Json) -> bool:
 
 
 def as_its_file_says(folder: Path, config: Json) -> Json:
-    """With a class that has no rules of its own."""
+    """Returns the config with a tokenizer class that follows tokenizer.json and has no rules of its own."""
     if not names_qwen2(folder, config):
         return config
     inputs = {"model_input_names": ["input_ids", "attention_mask"]}

@@ -38,7 +38,10 @@ def _stack(
 def split_alike_experts(
     config: TextConfig, tensors: list[TensorInfo]
 ) -> tuple[dict[str, UniformExperts], list[TensorInfo]]:
-    """Such layers by canonical name, and the other tensors. With any surprise, there are no such layers."""
+    """Returns the layers of uniform experts by canonical name, and the other tensors.
+
+    If anything is unexpected, no layer counts as uniform.
+    """
     if not config.num_experts:
         return {}, tensors
     by_name = dict(zip(map(attrgetter("name"), tensors), tensors, strict=True))

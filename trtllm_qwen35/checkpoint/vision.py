@@ -17,7 +17,7 @@ _PREFIX = "visual."
 
 @dataclass(frozen=True)
 class TowerWeights:
-    """By their parameters' names inside the tower."""
+    """The tower's tensors, by their parameters' names inside the tower."""
 
     plain: dict[str, TensorInfo]
     linears: dict[str, Linear]
@@ -54,7 +54,7 @@ class VisionTower(Part):
 
     @cached_property
     def weights(self) -> TowerWeights:
-        """Accounts for every tensor."""
+        """The tower's weights. Every stored tensor must have its place among them."""
         tower = self.config.tower
         left = {name: tensor for name, tensor in self.tensors.items() if not name.endswith("inv_freq")}
         shapes: dict[str, tuple[int, ...]] = {

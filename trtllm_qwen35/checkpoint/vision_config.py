@@ -16,7 +16,7 @@ PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 PLACEHOLDERS = {kind: VISION_START + pad + VISION_END for kind, pad in PADS.items()}
 
 _COPY = "copy it from the model that this one was made from"
-# As released. Exports often leave out the processors' files.
+# These are the released models' limits. Exports often leave out the processors' files.
 _PIXELS = {"image": (65536, 16777216), "video": (4096, 25165824)}
 RELEASED_ROPE_SECTIONS = [11, 11, 10]
 _PROCESSOR_FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}

@@ -48,7 +48,7 @@ def _require_known_names(base: Checkpoint, adapter: Adapter) -> None:
 
 
 def _require_same_parts(base: Checkpoint, adapter: Adapter) -> None:
-    """Describing a checkpoint tests only the text model's shapes."""
+    """Checks the shapes of replaced vision and MTP tensors, since `describe` checks only the text model's."""
     for part in filter(None, (base.vision, base.mtp)):
         shapes = {name: tensor.shape for name, tensor in part.plain.items()}
         shapes |= {f"{name}.weight": (one.rows, one.columns) for name, one in part.linears.items()}
@@ -58,7 +58,7 @@ def _require_same_parts(base: Checkpoint, adapter: Adapter) -> None:
 
 
 def _module_of(name: str) -> str:
-    """What is replaced as a whole: a weight with its scales, or all of a layer's experts."""
+    """Returns the unit that is replaced as a whole: a weight with its scales, or a layer's experts."""
     stem, experts, _ = name.partition(".experts.")
     return stem + experts if experts else name.rpartition(".")[0]
 

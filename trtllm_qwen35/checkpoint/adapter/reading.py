@@ -33,9 +33,9 @@ class Adapter:
     folder: Path
     settings: Settings
     updates: dict[str, Update]
-    """By the canonical name of a linear, or of the embedding."""
+    """The updates, by the canonical name of a linear or of the embedding."""
     replacements: dict[str, TensorInfo]
-    """By canonical name: `modules_to_save`, and embeddings that were saved whole."""
+    """The tensors that were saved whole, by canonical name: `modules_to_save`, and embeddings."""
 
     def text_only(self) -> "Adapter":
         """Leaves out what is for the vision tower and the MTP head."""
@@ -82,7 +82,7 @@ def _factors(module: str, tensors: dict[str, TensorInfo], settings: Settings) ->
 
 
 def _joined(name: str, first: Update, second: Update) -> Update:
-    """The parts of a weight that was trained in parts each have rows of their own."""
+    """Joins two updates of a weight that was trained in parts. Each part must have rows of its own."""
     (term,) = second.terms
     is_apart = all(
         other.row_shift + other.shape[0] <= term.row_shift
@@ -113,7 +113,7 @@ def _sorted_tensors(
             message = f"the adapter has {tensor.name} twice, under two names"
         elif "lora" in name.lower():
             message = f"{tensor.name} belongs to a variant of LoRA that we don't know"
-        elif is_mlx:  # its norms and convolutions are not stored as ours are
+        elif is_mlx:  # MLX stores its norms and convolutions differently from us.
             message = f"{tensor.name} is no factor of LoRA, and we merge nothing else from MLX"
         else:
             replacements[canonical(name)] = tensor._replace(name=canonical(name))
@@ -123,7 +123,7 @@ def _sorted_tensors(
 
 
 def read_adapter(folder: Path, config: TextConfig) -> Adapter:
-    """`config` is the base's."""
+    """Reads the adapter in `folder`. `config` is the base model's."""
     if not (folder / ADAPTER_CONFIG).is_file():
         inner = next((file.parent for file in sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))), None)
         fix = f"pass {inner}" if inner else "pass the folder that the trainer saved, or leave out --base"

@@ -33,7 +33,7 @@ _RENAMED_IN_MLX = (
 
 
 def respelled(tensor: TensorInfo, *, is_mlx: bool) -> str:
-    """Ends in `lora_A` or `lora_B` for factors of `B @ A`, or in `lora_embedding_*` for its transpose."""
+    """Returns PEFT's name: `lora_A` or `lora_B` for factors of `B @ A`, `lora_embedding_*` if transposed."""
     name = _WRAPPERS.sub("", tensor.name)
     for pattern, replacement in _RENAMED_IN_MLX if is_mlx else _RENAMED:
         name = re.sub(pattern, replacement, name)

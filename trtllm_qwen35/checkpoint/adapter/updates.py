@@ -1,4 +1,4 @@
-"""From the factors of one trained module to the updates of the weights that it stands for."""
+"""Turns the factors of one trained module into updates of the weights that it stands for."""
 
 import re
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ Updates = Iterator[tuple[str, Update]]
 
 
 def misfit(what: str, settings: Settings, place: object) -> Qwen35Error:
-    """Only for what shows that the base is another model."""
+    """Returns the refusal for a base that is another model. Use it only for what shows that."""
     named = settings.base_model_name_or_path
     fix = "pass the model that it was trained on as --base" + (f"; it names {named:.200}" if named else "")
     return refusal("adapter-invalid", f"the adapter does not fit the base model: {what}", fix, place)
@@ -67,7 +67,7 @@ def _unmatched(factors: Factors) -> Qwen35Error:
 
 
 def _of_weights(module: str, term: Term) -> Updates:
-    """We keep gate and up apart, also where they were trained as one."""
+    """Yields a term's updates. We keep gate and up apart, even where they were trained as one."""
     rows, columns = term.shape
     if not module.endswith(".gate_up_proj"):
         yield module, Update(term.shape, (term,))
