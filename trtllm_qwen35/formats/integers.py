@@ -8,7 +8,7 @@ from .stored import FLOATS, TensorInfo
 RAW_ZEROS = "qzeros_v2"
 """Our name for a `qzeros` that holds the zero points themselves. GPTQ's own holds each less one."""
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
-"""Where in one of AutoAWQ's words each of eight outputs is."""
+"""The nibble of an AutoAWQ word that holds each of its eight outputs."""
 _COMPRESSED_ROLES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
 _TRANSPOSED_ROLES = ("qweight", "scales", "qzeros", RAW_ZEROS, "g_idx")
 
@@ -23,7 +23,7 @@ def is_reordered(linear: Linear) -> bool:
 
 
 def zero_point_offset(linear: Linear) -> int:
-    """What to add to a word of zero points."""
+    """Returns what to add to a packed word of stored zero points to get the true ones."""
     if linear.quantizer is not Quantizer.GPTQ or (
         linear.zero_point and linear.zero_point.name.endswith(RAW_ZEROS)
     ):

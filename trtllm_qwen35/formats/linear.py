@@ -40,7 +40,10 @@ class Format(ABC):
 
     @abstractmethod
     def recognise(self, name: str, rows: int, columns: int, leaves: Leaves) -> "Linear | None":
-        """None if the tensors are not this format at this size. One of `weights` is among them."""
+        """Returns the linear, or None if `leaves` are not this format at this size.
+
+        The caller has found one of `weights` among them.
+        """
 
     def required_roles(self, rows: int, leaves: Leaves) -> tuple[str, ...]:
         """The scales that the weight in `leaves` can't do without."""
@@ -59,7 +62,7 @@ class Format(ABC):
         return None
 
     def scheme(self, label: str, group: int | None) -> Scheme:
-        """As ModelOpt describes this format."""
+        """Returns the entry of `config_groups` with which ModelOpt describes this format."""
         numbers: Scheme = {"dynamic": False, "num_bits": self.bits, "type": self.number_type}
         if self.grouped:
             numbers["group_size"] = group
@@ -162,7 +165,10 @@ def count_groups(scale: TensorInfo | None, rows: int, columns: int, axis: int = 
 
 
 def in_modelopt_names(stored: Format, name: str, rows: int, columns: int, leaves: Leaves) -> Linear | None:
-    """For a format that has checked its weight and scales. None if an activation scale is misshapen."""
+    """Returns the linear whose weight and scales a format has checked.
+
+    It returns None if an activation scale is misshapen.
+    """
     input_scale, smoothing = leaves.get("input_scale"), leaves.get("pre_quant_scale")
     if input_scale and not input_scale.is_scalar:
         return None

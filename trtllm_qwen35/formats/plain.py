@@ -31,7 +31,7 @@ FORMAT = Plain()
 
 
 def as_linear(name: str, matrix: TensorInfo) -> Linear:
-    """For the embedding."""
+    """Returns the embedding table as a linear."""
     rows, columns = matrix.shape
     return (
         matrix.linear

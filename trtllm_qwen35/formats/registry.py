@@ -10,7 +10,7 @@ FORMATS: list[Format] = []
 BY_LABEL: dict[str, Format] = {}
 ROLES: list[str] = []
 _BY_WEIGHT: dict[str, dict[str, list[Format]]] = {}
-"""By the weight's role, and then by its dtype."""
+"""The formats, by the weight's role and then by its dtype."""
 
 
 def register(stored: Format) -> Format:
@@ -39,7 +39,7 @@ def recognise(name: str, rows: int, columns: int, leaves: Leaves) -> Linear | No
 
 
 def recognise_any_size(name: str, leaves: Leaves) -> Linear | None:
-    """For a module that no config describes. Its scales fit only one way of unpacking it."""
+    """Recognises a module that no config describes. Its scales fit only one way of unpacking it."""
     weight, _ = _weight_and_candidates(leaves)
     if weight is None or len(weight.shape) != 2:
         return None
@@ -52,7 +52,7 @@ def recognise_any_size(name: str, leaves: Leaves) -> Linear | None:
 
 
 def absent_tensor(rows: int, leaves: Leaves) -> str | None:
-    """The role of the weight, or of a scale that the weight calls for, if it is not there."""
+    """Returns the role of a missing weight, or of a missing scale that the weight calls for, or None."""
     weight, candidates = _weight_and_candidates(leaves)
     if weight is None:
         return "weight"

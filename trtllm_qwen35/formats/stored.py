@@ -13,7 +13,7 @@ FLOATS = ("BF16", "F16", "F32")
 
 
 class TensorInfo(NamedTuple):
-    """A tuple, because a large MoE export has 370,000 of them."""
+    """Where a tensor is on disk. It is a tuple, because a large MoE export has 370,000 of them."""
 
     name: str
     file: Path
@@ -29,7 +29,7 @@ class TensorInfo(NamedTuple):
         return TensorInfo(self.name, self.file, self.dtype, shape, self.offset + start * width, count * width)
 
     def leading_bytes(self, limit: int = 1 << 20) -> bytes:
-        """For the few questions that planning asks of a tensor's values, without torch."""
+        """Reads the tensor's first bytes without torch, for the few values that planning needs."""
         with self.file.open("rb", buffering=0) as file:
             return os.pread(file.fileno(), min(self.nbytes, limit), self.offset)
 
