@@ -36,7 +36,7 @@ def factors(update: Update, reader: Reader) -> tuple[torch.Tensor, torch.Tensor]
 
 
 def merged_rows(linear: Linear, update: Update, reader: Reader, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    """Each run is valid until the next is asked for."""
+    """Yields the merged weight in runs of rows. Each run is valid only until the next is asked for."""
     tensors, (left, right) = encoded(linear, reader), factors(update, reader)
     lengths = _finite(update.magnitude, reader.read(update.magnitude)) if update.magnitude else None
     runs = list(row_chunks(linear, _RUN_ELEMENTS))

@@ -16,7 +16,7 @@ _PACKERS = {ParallelStyle.IN_PROJ_QKVZ: repack.pack_qkvz, ParallelStyle.IN_PROJ_
 
 
 def _int4(part: Linear, reader: Reader) -> Operands:
-    """One value a byte, for a kernel that computes `value * scale + zero`."""
+    """Returns INT4 operands with one value to a byte, for a kernel that computes `value * scale + zero`."""
     stored = encoded(part, reader)
     return {
         "weight": int4.values(part, stored["weight"], slice(0, part.rows)),
@@ -51,7 +51,7 @@ def _scalars(runs_as: Format, weight_scale: float | None, input_scale: float | N
 
 
 def arrange(plan: Plan, module: ModuleSpec, parts: list[Operands]) -> list[Operands]:
-    """Orders the parts' rows so that each rank's are a run of each result."""
+    """Orders the parts' rows so that each rank's rows are one contiguous run of each result."""
     config = plan.checkpoint.config
     if module.style in _PACKERS:
         first, second = parts
@@ -63,7 +63,7 @@ def arrange(plan: Plan, module: ModuleSpec, parts: list[Operands]) -> list[Opera
 
 
 def linear_operands(plan: Plan, module: ModuleSpec, reader: Reader, dtype: torch.dtype) -> list[Operands]:
-    """For all ranks. Parts that the host concatenates itself stay apart, and are not copied."""
+    """Returns the operands for all ranks. Parts that the host concatenates stay apart, and are not copied."""
     parts = arrange(plan, module, [_by_rows(part, module.runs_as, reader, dtype) for part in module.parts])
     scales = (scale and module.parts[0].factor(scale) for scale in (module.weight_scale, module.input_scale))
     scalars = _scalars(module.runs_as, *scales)
@@ -71,14 +71,14 @@ def linear_operands(plan: Plan, module: ModuleSpec, reader: Reader, dtype: torch
 
 
 def output_factors(plan: Plan, module: ModuleSpec, rank: int) -> torch.Tensor:
-    """`module.output_factors`, one for each of a rank's outputs."""
+    """Returns `module.output_factors`, expanded to one for each of a rank's outputs."""
     pairs = zip(module.parts, map(module.parts[0].factor, module.output_factors), strict=True)
     parts = arrange(plan, module, [{"factor": torch.full((part.rows,), factor)} for part, factor in pairs])
     return torch.cat([part["factor"].chunk(plan.target.options.tp_size)[rank] for part in parts])
 
 
 def expert_operands(module: ModuleSpec, reader: Reader, dtype: torch.dtype) -> Iterator[list[Operands]]:
-    """Gate, up and down of each expert in turn."""
+    """Yields the operands of gate, up and down for each expert in turn."""
     for start in range(0, len(module.parts), 3):
         parts = module.parts[start : start + 3]
         operands = [_by_rows(part, module.runs_as, reader, dtype) for part in parts]

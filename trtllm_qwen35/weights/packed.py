@@ -18,9 +18,9 @@ from .reader import Reader
 
 class PackedWeight(NamedTuple):
     rows: PackedRows
-    """With a scale for each of the GEMM's groups."""
+    """The rows, with a scale for each of the GEMM's groups."""
     scale: float
-    """Multiplies the whole weight."""
+    """The factor that multiplies the whole weight."""
 
 
 def _regrouped(part: Linear, gemm_spec: GemmSpec, reader: Reader) -> Operands:
@@ -42,7 +42,7 @@ def _rank_rows(tensor: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
 
 
 def _rank_columns(tensor: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
-    """Every rank has a scale that spans the whole row."""
+    """Returns a rank's columns. A scale that spans the whole row goes to every rank."""
     return tensor if tensor.shape[1] == 1 else tensor.chunk(ranks, dim=1)[rank]
 
 
@@ -67,7 +67,7 @@ def packed_linear(plan: Plan, module: ModuleSpec, reader: Reader, rank: int) -> 
 def decoded_linear(
     plan: Plan, module: ModuleSpec, reader: Reader, rank: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """What `packed_linear` stands for, from the format's exact decoder."""
+    """Returns the weight that `packed_linear` stands for, from the format's exact decoder."""
     parts = [{"weight": dequantize(part, reader, dtype)} for part in module.parts]
     return _linear_shard(plan, module, parts, rank)["weight"]
 
@@ -80,7 +80,7 @@ class ExpertShard(NamedTuple):
     tp_size: int = 1
 
     def parts(self, module: ModuleSpec, local_expert: int) -> tuple[Linear, ...]:
-        """Gate, up and down."""
+        """Returns one local expert's gate, up and down projections."""
         start = 3 * (self.first + local_expert)
         return module.parts[start : start + 3]
 
@@ -94,7 +94,7 @@ class ExpertShard(NamedTuple):
 def packed_expert(
     module: ModuleSpec, shard: ExpertShard, expert: int, reader: Reader
 ) -> tuple[PackedWeight, PackedWeight]:
-    """Gate and up as one weight, and down."""
+    """Returns an expert's two packed weights: gate and up as one, and down."""
     first, second = gemm_specs(module)
     parts = shard.parts(module, expert)
     pairs = zip(parts, (first, first, second), strict=True)
@@ -109,7 +109,7 @@ def packed_expert(
 def decoded_expert(
     module: ModuleSpec, shard: ExpertShard, expert: int, reader: Reader
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """What `packed_expert` stands for, in float32."""
+    """Returns the two weights that `packed_expert` stands for, in float32."""
     parts = ({"weight": dequantize(part, reader, torch.float32)} for part in shard.parts(module, expert))
     gate_up, down = shard.of(*parts)
     return gate_up["weight"], down["weight"]

@@ -35,7 +35,7 @@ def pack_ba(config: TextConfig, b: torch.Tensor, a: torch.Tensor) -> torch.Tenso
 
 
 def convolution_by_rank(config: TextConfig, weight: torch.Tensor, ranks: int) -> torch.Tensor:
-    """`[channels, width]`, ordered so that each rank's run of rows is its own q, k and v."""
+    """Returns the weight as `[channels, width]`, with each rank's own q, k and v in one run of rows."""
     weight = weight.squeeze(1)
     return weight if ranks == 1 else interleave(_split_qkv(config, weight), ranks)
 

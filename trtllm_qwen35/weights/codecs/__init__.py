@@ -31,7 +31,7 @@ def row_chunks(linear: Linear, elements: int = GPU_CHUNK_ELEMENTS) -> Iterator[s
 
 
 def encoded(linear: Linear, reader: Reader) -> Encoded:
-    """What `decode` needs."""
+    """Returns the validated, still packed tensors that `decode` needs."""
     tensors = CODECS[linear.format].read(linear, reader)
     if linear.tensor_scale:
         overall = linear.factor(reader.scalar(linear.tensor_scale))
@@ -42,7 +42,7 @@ def encoded(linear: Linear, reader: Reader) -> Encoded:
 
 
 def decode(linear: Linear, tensors: Encoded, dtype: torch.dtype, rows: slice) -> torch.Tensor:
-    """Rows of the weight, from a multiple of 128 on, on the tensors' device."""
+    """Decodes rows of the weight on the tensors' device. `rows` starts at a multiple of 128."""
     codec = CODECS[linear.format]
     if "smoothing" in tensors:  # AWQ multiplies the input by this, which is a factor on each column
         return (codec.decode(linear, tensors, torch.float32, rows) * tensors["smoothing"]).to(dtype)

@@ -14,7 +14,7 @@ Encoded = dict[str, torch.Tensor]
 """A linear's tensors, validated and still packed. They may be moved to any device."""
 
 CPU_CHUNK_ELEMENTS = 1 << 19  # temporaries of this size stay in a core's cache
-GPU_CHUNK_ELEMENTS = 1 << 24  # there, the number of launches is what costs
+GPU_CHUNK_ELEMENTS = 1 << 24  # On a GPU, the number of launches is what costs.
 
 
 class PackedRows(NamedTuple):
@@ -24,7 +24,7 @@ class PackedRows(NamedTuple):
     """
 
     codes: torch.Tensor
-    """uint8, the first column in the lowest bits. Integers are offset, so that 8 is INT4's zero."""
+    """The codes as uint8, with the first column in the lowest bits. Integers are offset: 8 is INT4's zero."""
     scales: torch.Tensor | None = None
     """`[rows, groups]`, without the scale of the whole tensor."""
     zeros: torch.Tensor | None = None
@@ -32,22 +32,22 @@ class PackedRows(NamedTuple):
 
 
 class Codec(ABC):
-    """Gives the values that the format's own quantizer gives."""
+    """Decodes one format, to the same values that the format's own quantizer gives."""
 
     @abstractmethod
     def read(self, linear: Linear, reader: Reader) -> Encoded: ...
 
     @abstractmethod
     def decode(self, linear: Linear, tensors: Encoded, dtype: torch.dtype, rows: slice) -> torch.Tensor:
-        """Rows of the weight, from a multiple of 128 on, on the tensors' device."""
+        """Decodes rows of the weight on the tensors' device. `rows` starts at a multiple of 128."""
 
     def packed_rows(self, linear: Linear, tensors: Encoded) -> PackedRows:
-        """Needed only for a format that the kernel table gives to Humming."""
+        """Returns the weight as `PackedRows`. Only a format that Humming runs needs this."""
         raise NotImplementedError
 
 
 class Float32Codec(Codec):
-    """For formats that decode through float32, which is done a few rows at a time."""
+    """A codec for formats that decode through float32, a few rows at a time."""
 
     @abstractmethod
     def decode_chunk(self, linear: Linear, tensors: Encoded, rows: slice) -> torch.Tensor: ...

@@ -11,7 +11,7 @@ from .integers import IntegerCodec
 
 
 def _nibbles(words: torch.Tensor) -> torch.Tensor:
-    """Along the last axis, lowest first. They are stored with 8 added."""
+    """Unpacks 4-bit values along the last axis, lowest nibble first. They are stored with 8 added."""
     pairs = words.contiguous().flatten().view(torch.uint8).to(torch.int16)
     return ((pairs | pairs << 4) & 0x0F0F).view(torch.int8).view(len(words), -1) - 8
 

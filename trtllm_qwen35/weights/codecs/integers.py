@@ -12,7 +12,7 @@ from .codec import CPU_CHUNK_ELEMENTS, Encoded, Float32Codec, PackedRows, chunks
 
 
 def for_each_row(linear: Linear, values: torch.Tensor) -> torch.Tensor:
-    """`[rows, groups]`, also from one value for the whole weight."""
+    """Returns the values as `[rows, groups]`, even if there is only one for the whole weight."""
     return (values if values.dim() == 2 else values.reshape(-1, 1)).expand(linear.rows, -1).contiguous()
 
 
@@ -31,10 +31,10 @@ class IntegerCodec(Float32Codec):
 
     @abstractmethod
     def zero_points(self, linear: Linear, stored: torch.Tensor) -> torch.Tensor:
-        """`[rows, groups]`."""
+        """Returns the zero points as `[rows, groups]`."""
 
     def read(self, linear: Linear, reader: Reader) -> Encoded:
-        """With zero points and the columns' groups only where they are not the obvious ones."""
+        """Reads the tensors, with zero points only if some are not 0, and column groups only if shuffled."""
         assert linear.weight_scale is not None
         scale = reader.read(linear.weight_scale).float()
         # It may be negative: some quantizers use the sign to reach the lowest code on either side.

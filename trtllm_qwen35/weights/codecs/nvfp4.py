@@ -20,7 +20,7 @@ _PAIR_AS_INTEGER = {2: torch.int32, 4: torch.int64}
 
 
 def _nvfp4_table(scale_2: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Both finished values of a packed byte, at `256 * scale byte + packed byte`."""
+    """Returns a table of both decoded values of a packed byte, at `256 * scale byte + packed byte`."""
     every_byte = torch.arange(256, device=scale_2.device)
     scales = every_byte.to(torch.uint8).view(torch.float8_e4m3fn).float() * scale_2
     values = (scales[:, None] * torch.tensor(_E2M1, device=scale_2.device)).to(dtype)
