@@ -27,7 +27,10 @@ def to_json(value: Any) -> str:
 
 
 def _literal(text: str) -> tuple[Any, str] | None:
-    """The value and its JSON. Qwen3.5's templates write `True` and `None`, so models write Python too."""
+    """Returns a JSON or Python literal's value, and its JSON.
+
+    Qwen3.5's templates write `True` and `None`, so models write Python too.
+    """
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(text)
         to_json(value)  # This refuses NaN and infinity.
@@ -45,7 +48,7 @@ def _literal(text: str) -> tuple[Any, str] | None:
 @dataclass(frozen=True)
 class ArgumentType:
     types: frozenset[str]
-    """It is empty where the schema says nothing."""
+    """The JSON types that the schema allows. The set is empty where the schema says nothing."""
     choices: tuple[Any, ...]
 
     @classmethod

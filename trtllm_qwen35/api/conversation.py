@@ -25,9 +25,9 @@ class PastCall(NamedTuple):
 
     @classmethod
     def parse(cls, id_: str, name: str, arguments: str | Json, field: str) -> "PastCall":
-        """Templates go through the arguments one by one.
+        """Parses the arguments, since templates go through them one by one.
 
-        A call that was cut short keeps its whole ones.
+        A call that was cut short keeps the arguments that are whole.
         """
         try:
             parsed: Any = arguments
@@ -100,9 +100,9 @@ class Conversation:
 
 
 def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
-    """Qwen's templates take one system message, at the start.
+    """Joins the leading system messages, since Qwen's templates take only one, at the start.
 
-    A later developer's message becomes a user's.
+    A later developer message becomes a user message.
     """
     leading = list(itertools.takewhile(lambda message: message.role in ("system", "developer"), messages))
     joined = [part for message in leading for part in ("\n\n", *message.parts)][1:]

@@ -6,12 +6,13 @@ from ..sampling.vocabulary import Vocabulary
 from .fields import GenerationFields
 from .markers import first_marker, settled_length
 
-# The stream decodes again all the tokens since the last whole character. This many are not text.
+# The stream decodes again all the tokens since the last whole character. After this many, we take them not to
+# be text.
 _MOST_UNDECODED = 64
 
 
 class Detokenizer:
-    """What it returns is final: it holds back half a character, and what may begin a stop string."""
+    """Returns only final text. It holds back half a character, and what may begin a stop string."""
 
     def __init__(self, vocabulary: Vocabulary, request: GenerationFields) -> None:
         self._vocabulary, self._request = vocabulary, request

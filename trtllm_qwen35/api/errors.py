@@ -62,7 +62,7 @@ def client_message(error: Qwen35Error) -> str:
 
 
 def bad_request(invalid: ValidationError) -> BadRequest:
-    """Reports the validation error with the longest path: of a union, that is the form the client meant."""
+    """Reports the validation error with the longest path, which in a union is the form the client meant."""
     fault = max(invalid.errors(), key=lambda one: len(one["loc"]))
     steps = list(map(str, fault["loc"]))
     path = ".".join(step for step in steps if not _TYPE_NAME.fullmatch(step))

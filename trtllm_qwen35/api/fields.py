@@ -24,7 +24,7 @@ NoEffect = Any
 
 
 def refused(reason: str, *, unless: tuple[object, ...] = ()) -> AfterValidator:
-    """For a field that we don't honour. A value that asks for nothing, such as false or [], is accepted."""
+    """Validates a field that we don't honour: only a value that asks for nothing, like false, passes."""
 
     def validate(value: Any) -> Any:
         if value and value not in unless:

@@ -52,7 +52,10 @@ class Generator(ABC):
     rounding = Rounding()
     context_length: int
     longest_prompt: int
-    """Below `context_length` by at least one token. Without chunked prefill, a step's size limits it too."""
+    """The longest prompt is shorter than `context_length`.
+
+    Without chunked prefill it must also fit a step.
+    """
     default_max_tokens: int
     media_refusals: Mapping[str, str]
     """For `image` or `video`, the reason why the engine does not take it."""
@@ -65,7 +68,7 @@ class Generator(ABC):
 
     @abstractmethod
     def generate(self, generation: Generation, http_request: Any) -> AsyncGenerator[Output, None]:
-        """Ends with a stop token or at the length limit, or raises `ApiError`.
+        """Yields outputs until a stop token or the length limit, or raises `ApiError`.
 
         Closing it aborts the reply.
         """

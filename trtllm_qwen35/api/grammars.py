@@ -56,7 +56,10 @@ def schema_format(schema: Json, field: str) -> OutputFormat:
 
 
 def _text_without_calls() -> Json:
-    """Rule `after_n` is the rest of a text that ends in the tag's first n characters."""
+    """Returns a grammar for text that has no `<tool_call>` tag.
+
+    Its rule `after_n` matches the rest of a text that ends in the tag's first n characters.
+    """
     rules = ["root ::= after_0", 'after_0 ::= "" | "<" after_1 | [^<] after_0']
     for count, following in enumerate(CALL[1:], 1):
         goes_on = f' | "{following}" after_{count + 1}' if count + 1 < len(CALL) else ""
@@ -69,7 +72,7 @@ def _line(value: Json) -> Json:
 
 
 def _bare_strings(schema: Json, strict: bool) -> Iterator[Json]:
-    """The forms of a value that is a string, which an XML call writes without quotes, and then a newline."""
+    """Yields the forms of a string value, which an XML call writes without quotes and ends with a newline."""
     if "const" in schema or "enum" in schema:
         for choice in [schema["const"]] if "const" in schema else as_list(schema["enum"]):
             if isinstance(choice, str):

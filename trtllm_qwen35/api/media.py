@@ -19,7 +19,7 @@ from .conversation import Media
 DOMAINS_VARIABLE = "TRTLLM_QWEN35_ALLOWED_MEDIA_DOMAINS"
 PATH_VARIABLE = "TRTLLM_QWEN35_ALLOWED_LOCAL_MEDIA_PATH"
 MOST_BYTES = 64 << 20
-"""For all the media of a request together. So are the next three."""
+"""This limit and the next three apply to all the media of a request together."""
 MOST_PIXELS = 1 << 27
 MOST_ITEMS = 512
 DOWNLOAD_SECONDS = 30

@@ -57,8 +57,10 @@ class ReplyFormat:
     """Each tool's parameters. With no tools, nothing is a call."""
     one_call: bool = False
     must_call: bool = False
-    """The client will read the arguments even if the reply is cut short, so they stay JSON: a value is sent
-    only when it is whole."""
+    """The client will read the arguments even if the reply is cut short, so they must stay JSON.
+
+    A value is therefore sent only when it is whole.
+    """
 
 
 class _Text:
@@ -100,7 +102,10 @@ class ReplyParser:
         return self._format.one_call and self.finished_calls > 0
 
     def feed(self, text: str, ended: bool = False, ends_turn: bool = False) -> list[Piece]:
-        """`ends_turn` says that it was the model which ended the reply, and no limit or stop string."""
+        """Returns the new pieces.
+
+        `ends_turn` says that the model itself ended the reply, not a limit or a stop string.
+        """
         self._buffer, self._ended, self._ends_turn = self._buffer + text, ended, ends_turn
         next(self._reading, None)
         pieces = self._pieces.copy()
@@ -220,9 +225,9 @@ class ReplyParser:
         return is_whole
 
     def _read_value(self, sink: _Sink) -> _Reading[bool]:
-        """The template puts a newline on either side.
+        """Reads a value without the newline that the template puts on either side of it.
 
-        A closing tag that no tag follows is the value's own.
+        A closing tag that no other tag follows is part of the value.
         """
         while not (self._buffer or self._ended):
             yield

@@ -40,7 +40,7 @@ def _failed(error: ApiError) -> Response:
 
 
 def _model(service: Service) -> Json:
-    """It has the fields of both OpenAI's form and Anthropic's."""
+    """Returns the model's entry, with the fields of both OpenAI's form and Anthropic's."""
     return {
         "id": service.name,
         "object": "model",
@@ -127,9 +127,9 @@ def _routes(service: Service) -> list[Route]:
 
 
 def _follow_signals(service: Service) -> None:
-    """Uvicorn has set its handlers by now.
+    """Begins our shutdown on the signals whose handlers Uvicorn has set by now.
 
-    It would wait for streams without end, or cut them without a word.
+    On its own, Uvicorn would wait for streams without end, or cut them off without an error.
     """
     loop = asyncio.get_running_loop()
 

@@ -25,9 +25,9 @@ class Rendered(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> "Rendered":
-        """Only the tags in the turn that the model goes on with count.
+        """Finds whether the prompt ends inside reasoning, from the tags in the turn that the model continues.
 
-        Without ChatML, only a final one does.
+        Without ChatML, only a tag at the very end counts.
         """
         _, header, own_turn = text.rpartition(_ASSISTANT_HEADER)
         if not header or _END_OF_TURN in own_turn:

@@ -40,7 +40,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def __init__(self, service: Service, request: Any) -> None:
-        """It runs in a thread, and raises `BadRequest`."""
+        """Prepares the request's job. This runs in a thread, and may raise `BadRequest`."""
 
     @staticmethod
     def error_body(error: ApiError) -> Json:
@@ -48,7 +48,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def whole(self, replies: Sequence[Delta]) -> Json:
-        """Each delta is all of one reply."""
+        """Returns the body of an unstreamed response. Each delta holds all of one reply."""
 
     def opening(self, first: Delta) -> Iterator[str]:
         return iter(())

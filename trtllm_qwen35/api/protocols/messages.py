@@ -16,7 +16,7 @@ from .messages_request import MessagesRequest
 
 _ERROR_TYPES = {400: "invalid_request_error", 404: "not_found_error", 413: "request_too_large"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-# For each kind of block: the type of its deltas, and their field.
+# Each kind of block has the type of its deltas, and the field that holds their text.
 _DELTAS = {
     Kind.REASONING: ("thinking_delta", "thinking"),
     Kind.CONTENT: ("text_delta", "text"),
@@ -25,7 +25,7 @@ _DELTAS = {
 
 
 def _input(arguments: str) -> Json:
-    """As at Anthropic, a call that was cut short has the arguments that were whole."""
+    """Parses a call's arguments. As at Anthropic, a call that was cut short keeps those that are whole."""
     try:
         return {**pydantic_core.from_json(arguments, allow_partial=True)}
     except (ValueError, TypeError):

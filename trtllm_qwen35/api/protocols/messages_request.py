@@ -36,7 +36,7 @@ class ContentBlock(Echoed):
 
 
 def _parts(content: list[ContentBlock] | str) -> list[str | Media]:
-    """Blocks of text are paragraphs."""
+    """Returns the text and images of some blocks. Neighbouring text blocks become paragraphs."""
     if isinstance(content, str):
         return [content]
     parts: list[str | Media] = []

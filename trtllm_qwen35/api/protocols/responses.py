@@ -18,7 +18,7 @@ from .blocks import Block, Blocks
 from .exchange import described_tokens, named_event
 from .responses_request import LOGPROBS, Item, ResponsesRequest, add_item
 
-# For each kind of item: the prefix of its text's events, and the field that the last of them has.
+# Each kind of item has the prefix of its text's events, and the field that the last of them has.
 _TEXT_EVENTS = {
     Kind.REASONING: ("response.reasoning_text", "text"),
     Kind.CONTENT: ("response.output_text", "text"),
@@ -61,7 +61,7 @@ class Response(Blocks):
         }
         self.blocks, self._namespaced = [], request.namespaced
         self._logprobs: list[Json] = []
-        """Those of all the reply's tokens, which its text carries."""
+        """The log-probabilities of all the reply's tokens, which its text item carries."""
         self._logprobs_sent = 0
 
     def _event(self, data: Json) -> str:
@@ -135,7 +135,10 @@ class Response(Blocks):
         return body
 
     def _ended(self, last: Delta) -> Iterator[Json]:
-        """OpenAI has `response.incomplete` too, but its own stream helper raises without this event."""
+        """Always sends `response.completed`.
+
+        OpenAI has `response.incomplete` too, but its stream helper raises without this event.
+        """
         yield {"type": "response.completed", "response": self._body(last)}
 
     def opening(self, first: Delta) -> Iterator[str]:
