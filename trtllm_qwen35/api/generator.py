@@ -73,6 +73,10 @@ class Generator(ABC):
         Closing it aborts the reply.
         """
 
+    async def true_context_length(self) -> int:
+        """An engine whose cache may hold less than `context_length` finds that out here."""
+        return self.context_length
+
     async def failure(self) -> str | None:
         """Why the engine can no longer generate, if that is so."""
         return None

@@ -39,14 +39,14 @@ def _failed(error: ApiError) -> Response:
     return json_response(openai_error(error), error.status)
 
 
-def _model(service: Service) -> Json:
+async def _model(service: Service) -> Json:
     """Returns the model's entry, with the fields of both OpenAI's form and Anthropic's."""
     return {
         "id": service.name,
         "object": "model",
         "created": 0,
         "owned_by": "trtllm-qwen35",
-        "max_model_len": service.generator.context_length,
+        "max_model_len": await service.generator.true_context_length(),
         "rounding": service.generator.rounding._asdict(),
         "type": "model",
         "display_name": service.name,
@@ -55,13 +55,13 @@ def _model(service: Service) -> Json:
 
 
 async def _models(service: Service, _request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model(service)], "has_more": False})
+    return json_response({"object": "list", "data": [await _model(service)], "has_more": False})
 
 
 async def _one_model(service: Service, request: Request) -> Response:
     # Clients drop the slash at the start of a name that is a path.
     if request.path_params["name"].lstrip("/") == service.name.lstrip("/"):
-        return json_response(_model(service))
+        return json_response(await _model(service))
     return _failed(NotFound(f"this server's only model is {service.name}"))
 
 

@@ -104,17 +104,18 @@ def test_once_the_loop_has_died_requests_fail_and_health_says_so(host):
     assert (health.status_code, later.status_code) == (503, 503) and "loop has died" in later.text
 
 
-def _at_the_end_of_a_small_cache(settings):
+def _at_the_end_of_a_small_cache(settings, asks_first=False):
     """The worker lowers `max_seq_len` to what its cache holds, and the front end is not told."""
     from tensorrt_llm.llmapi import KvCacheConfig
 
     options = {"max_seq_len": 512, "kv_cache_config": KvCacheConfig(max_tokens=96)}
     with probes.speculating(EXAMPLE_MODEL, settings, **options) as llm, listening(llm) as url:
+        told = get(url, "/v1/models").json()["data"][0]["max_model_len"] if asks_first else None
         answers = [
             post(url, "completions", prompt=[5] * length, ignore_eos=True, temperature=0).json()
             for length in (70, 71, 72, 73, 200, 96)
         ]
-        return answers, get(url, "/health_generate").status_code
+        return answers, told, get(url, "/health_generate").status_code
 
 
 @pytest.mark.parametrize(
@@ -122,11 +123,16 @@ def _at_the_end_of_a_small_cache(settings):
     [probes.mtp(3), *(pytest.param(other, marks=pytest.mark.slow) for other in (probes.ngram(3), None))],
 )
 def test_no_reply_overruns_a_small_cache(host, settings):
-    (*replies, too_long, in_the_drafts_room), health = host.call(_at_the_end_of_a_small_cache, settings)
+    (*replies, too_long, in_the_drafts_room), _, health = host.call(_at_the_end_of_a_small_cache, settings)
     assert [reply.get("error") for reply in replies] == [None] * 4 and health == 200
     context = replies[0]["usage"]["total_tokens"]
     for refused in (too_long, in_the_drafts_room):
         assert f"the context length is {context} tokens" in refused["error"]["message"]
+
+
+def test_the_model_list_has_the_context_that_a_small_cache_holds(host):
+    (reply, *_), told, _ = host.call(_at_the_end_of_a_small_cache, None, asks_first=True)
+    assert told == reply["usage"]["total_tokens"] < 512
 
 
 @pytest.mark.slow

@@ -59,11 +59,11 @@ def _expert_tensors(
         by_gemm = zip(
             *(packed_expert(spec, shard, index, reader) for index in range(start, stop)), strict=True
         )
-        for (gemm_spec, gemm), weights in zip(gemms.items(), by_gemm, strict=True):
+        for (part, gemm), weights in zip(gemms.items(), by_gemm, strict=True):
             for name, tensor in gemm.prepare(weights).items():
                 if start == 0:
-                    tensors[f"{gemm_spec}.{name}"] = tensor.new_empty(spec.copies, *tensor.shape[1:])
-                tensors[f"{gemm_spec}.{name}"][start:stop] = tensor
+                    tensors[f"{part}.{name}"] = tensor.new_empty(spec.copies, *tensor.shape[1:])
+                tensors[f"{part}.{name}"][start:stop] = tensor
     return tensors
 
 

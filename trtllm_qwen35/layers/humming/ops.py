@@ -30,20 +30,20 @@ def _bound(key: str, tensors: list[Tensor], inputs: Tensor) -> Callable[..., Ten
 
 
 @torch.library.custom_op("trtllm_qwen35::humming_linear", mutates_args=())
-def linear(x: Tensor, gemm_spec: str, tensors: list[Tensor], tuning_m: int = 0) -> Tensor:
-    outputs = _bound(gemm_spec, tensors, x)(x.reshape(-1, x.shape[-1]), tuning_m=tuning_m)
+def linear(x: Tensor, key: str, tensors: list[Tensor], tuning_m: int = 0) -> Tensor:
+    outputs = _bound(key, tensors, x)(x.reshape(-1, x.shape[-1]), tuning_m=tuning_m)
     return outputs.view(*x.shape[:-1], -1)
 
 
 @linear.register_fake
-def _linear_shape(x: Tensor, gemm_spec: str, *_: Any, **__: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], _GEMM_SPECS[gemm_spec].rows)
+def _linear_shape(x: Tensor, key: str, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], _GEMM_SPECS[key].rows)
 
 
 @torch.library.custom_op("trtllm_qwen35::humming_grouped", mutates_args=())
-def grouped(x: Tensor, offsets: Tensor, gemm_spec: str, tensors: list[Tensor]) -> Tensor:
+def grouped(x: Tensor, offsets: Tensor, key: str, tensors: list[Tensor]) -> Tensor:
     """Multiplies each expert's rows, which `offsets` marks, by its matrix."""
-    return _bound(gemm_spec, tensors, x)(x, offsets=offsets)
+    return _bound(key, tensors, x)(x, offsets=offsets)
 
 
 @torch.library.custom_op("trtllm_qwen35::humming_experts", mutates_args=())

@@ -112,8 +112,8 @@ def _as_multiples(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
     candidates, borders = _ratios()
     sums = pairs[:, 0] + pairs[:, 1]
     multiples = candidates[np.searchsorted(borders, pairs[:, 0] / np.maximum(sums, np.float32(1e-30)))]
-    modules = _half(sums / (multiples[:, 0] + multiples[:, 1]))
-    return multiples, modules, multiples * modules.astype(np.float32)[:, None]
+    units = _half(sums / (multiples[:, 0] + multiples[:, 1]))
+    return multiples, units, multiples * units.astype(np.float32)[:, None]
 
 
 def q4_k(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, rounding: Rounding) -> np.ndarray:

@@ -72,7 +72,9 @@ def long_prompts(plan: Plan) -> Iterator[Finding]:
     longest = options.max_seq_len or plan.checkpoint.config.longest_context
     if longest > options.max_num_tokens and not options.chunked_prefill:
         limit = options.max_num_tokens
-        message = f"prompts of more than max_num_tokens ({limit}) are rejected, though {longest} fit"
+        message = (
+            f"prompts of more than max_num_tokens ({limit}) are rejected, though the context is {longest}"
+        )
         # Only a length that the user asked for is a broken expectation.
         report = warning if options.max_seq_len else note
         fix = [set_option("enable_chunked_prefill", True)] if may_add_chunks(plan) else []

@@ -12,6 +12,7 @@ from ....checkpoint.files import first_line
 from ....sampling.sampler import Sampler
 from .front_end import current_device
 from .llm_api import CONTEXT_LENGTH_IS, LOOP_DIED
+from .sampling.attachment import split_processors
 from .sampling.executor import put_in_front
 from .sampling.steps import AfterModel
 
@@ -58,8 +59,12 @@ def refuse_long_prompt(
 ) -> Any:
     """A worker whose KV cache is small lowers `max_seq_len`. Only this error tells the front end of that."""
     length, context = len(request.prompt_token_ids), getattr(worker, "max_seq_len", None)
-    if context and length >= context and _our_vocab_size(getattr(worker.engine, "model_engine", None)):
-        raise RequestError(f"the prompt has {length} tokens, and {CONTEXT_LENGTH_IS} {context}")
+    if context and _our_vocab_size(getattr(worker.engine, "model_engine", None)):
+        attachment, _ = split_processors(request.sampling_params.logits_processor)
+        if attachment and attachment.asks_for_context:
+            raise RequestError(f"this is no fault: /v1/models asked, and {CONTEXT_LENGTH_IS} {context}")
+        if length >= context:
+            raise RequestError(f"the prompt has {length} tokens, and {CONTEXT_LENGTH_IS} {context}")
     return original(worker, request, *args, **kwargs)
 
 

@@ -15,6 +15,8 @@ class Attachment:
     sampling: Sampling
     vocabulary: VocabularySource
     headers: Headers
+    asks_for_context: bool = False
+    """The worker answers such a request with an error that has its context length, and does not run it."""
 
     def __call__(self, request_id: int, logits: Any, token_ids: Any, stream: Any, client_id: Any) -> None:
         raise RuntimeError(

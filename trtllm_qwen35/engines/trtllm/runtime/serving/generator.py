@@ -5,9 +5,11 @@ import contextlib
 import inspect
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorrt_llm import SamplingParams
+from tensorrt_llm.executor.utils import RequestError
 from tensorrt_llm.serve.responses_utils import get_steady_clock_now_in_seconds
 
 from .....api.errors import ApiError, DeadEnd, PromptTooLong, Unavailable
@@ -55,6 +57,7 @@ class HostGenerator(Generator):
         )
         self._takes_trace_headers = "trace_headers" in inspect.signature(llm.generate_async).parameters
         self._death: str | None = None
+        self._has_asked_for_context = False
         self._probe: asyncio.Task[None] | None = None
 
     def _set_context_length(self, tokens: int) -> None:
@@ -62,6 +65,20 @@ class HostGenerator(Generator):
         self.longest_prompt = tokens - 1
         if not self._options.chunked_prefill:
             self.longest_prompt = min(self.longest_prompt, self._options.max_num_tokens)
+
+    async def true_context_length(self) -> int:
+        """Asks the worker once, since it lowers the context to what its KV cache holds and tells nobody."""
+        if not self._has_asked_for_context and not self._known_failure():
+            params = SamplingParams(max_tokens=1, end_id=0, detokenize=False)
+            attach(params, GREEDY, self._model)
+            params.logits_processor = [replace(params.logits_processor[0], asks_for_context=True)]
+            try:
+                await self._llm.generate_async([0], params).aresult()
+            except RequestError as answer:
+                if found := _NO_ROOM.search(str(answer)):
+                    self._set_context_length(min(int(found[1]), self.context_length))
+            self._has_asked_for_context = True
+        return self.context_length
 
     def prepare_media(
         self, text: str, media: Mapping[str, list[Any]], encode: Callable[[str], list[int]]
