@@ -11,6 +11,7 @@ cache.
 import argparse
 import collections
 import contextlib
+import dataclasses
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -96,9 +97,10 @@ def main() -> None:
     parser.add_argument("--checkpoints", type=Path, nargs="*", default=[])
     arguments = parser.parse_args()
     for folder in arguments.checkpoints:
+        checkpoint = dataclasses.replace(open_checkpoint(folder), headers_only=True)
         for drafts, is_fused in ((0, True), (DRAFTS, False), (DRAFTS, True)):
             options = Options(speculation="MTP" if drafts else None, draft_tokens=drafts)
-            plan = make_plan(open_checkpoint(folder), Target(Backend.PYTORCH, parse_gpu("rtx5090"), options))
+            plan = make_plan(checkpoint, Target(Backend.PYTORCH, parse_gpu("rtx5090"), options))
             parts = step_bytes(plan, drafts, is_fused)
             listed = ", ".join(f"{nbytes / 2**30:.2f} {name}" for name, nbytes in parts.items() if nbytes)
             print(

@@ -28,8 +28,12 @@ SIZES = {"max_seq_len": CONTEXT, "max_num_tokens": STEP, "max_batch_size": 8, "c
 
 
 def computed_tokens(llm: Any, rounds: list[list[list[int]]]) -> int:
-    """In each round, every agent sends its next prompt at once."""
-    total = 0
+    """In each round, every agent sends its next prompt at once.
+
+    The count depends on the scheduler and the caches alone, so the decoder's layers are skipped.
+    """
+    decoder, total = llm._executor.engine.model_engine.model.model, 0
+    decoder.forward = lambda input_ids, **_: decoder.embed_tokens(input_ids)
     for prompts in rounds:
         for result in [probes.submit(llm, prompt, max_tokens=1, logprobs=None) for prompt in prompts]:
             total += len(result.result(3600).prompt_token_ids) - result.cached_tokens

@@ -30,10 +30,12 @@ class Measurement(NamedTuple):
     state_bytes: int
 
 
-def measure(settings: dict[str, Any] | None, prompts: list[str]) -> Measurement:
+def measure(settings: dict[str, Any] | None, prompts: list[str], is_fused: bool = True) -> Measurement:
     from tensorrt_llm import SamplingParams
 
-    with probes.speculating(EXAMPLE_MODEL, settings, dtype="auto", max_num_tokens=128) as llm:
+    # On Ampere the example runs on Humming, so its MTP head is rounded to INT8 unless fusion is off.
+    machine = {"rig": {"sm": 86}, "env": {"TRTLLM_QWEN35_FUSED": str(int(is_fused))}}
+    with probes.speculating(EXAMPLE_MODEL, settings, dtype="auto", max_num_tokens=128, **machine) as llm:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         texts = llm.tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
         results = llm.generate(texts, SamplingParams(max_tokens=32), use_tqdm=False)
@@ -55,6 +57,7 @@ def main() -> None:
             measured = {
                 name: host.call(speculation.measure, settings, prompts) for name, settings in METHODS.items()
             }
+            measured["MTP, unfused"] = host.call(speculation.measure, METHODS["MTP"], prompts, False)
         for name, found in measured.items():
             same = sum(ours == theirs for ours, theirs in zip(found.replies, plain.replies, strict=True))
             tokens = sum(map(len, found.replies))
