@@ -20,14 +20,15 @@ USE_TRANSFORMERS := tests/adapters tests/api/test_agent.py tests/check/test_brok
 	tests/engines/test_images.py tests/engines/test_reuse.py tests/engines/test_load_model.py tests/formats/test_older_gpus.py \
 	tests/humming/test_embedded.py tests/smoke/test_reply.py
 
-SHARDS := core pytorch autodeploy serving reuse speculation kernels
+SHARDS := core pytorch autodeploy serving reuse speculation kernels smoke
 SHARD_core := --ignore=tests/host
 SHARD_pytorch := tests/host/pytorch
 SHARD_autodeploy := tests/host/autodeploy
 SHARD_serving := tests/host/serving
 SHARD_reuse := tests/host/reuse
 SHARD_speculation := tests/host/speculation
-SHARD_kernels := tests/host/fused $(wildcard tests/host/test_*.py)
+SHARD_smoke := tests/host/test_smoke_url.py
+SHARD_kernels := tests/host/fused $(filter-out $(SHARD_smoke),$(wildcard tests/host/test_*.py))
 
 .PHONY: setup demo test test-host test-compat test-full test-gpu lint
 .NOTPARALLEL:

@@ -41,10 +41,10 @@ def computed_tokens(llm: Any, rounds: list[list[list[int]]]) -> int:
 
 
 def cold_seconds(llm: Any, prompts: list[list[int]]) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     for number, prompt in enumerate(prompts):
         probes.submit(llm, prompt, salt=str(number), max_tokens=1, logprobs=None).result(3600)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def main() -> None:
@@ -87,14 +87,14 @@ def main() -> None:
                 computed, least = call(prefix_reuse.computed_tokens, rounds), sum(least_computed(every))
                 figures = f"{max(map(len, every)):8} {sum(map(len, every)):10} {computed:9} {least:9}"
                 print(f"{template.stem:18} {agents:6} {figures} {computed / least:6.3f}", flush=True)
-        cold = prompts_of(arguments.templates[0], 0)[:: max(arguments.turns // 4, 1)]
+        cold = prompts_of(arguments.templates[0], 0)[:16:5]
         off = {"kv_cache_config": {"enable_block_reuse": False}, "enable_chunked_prefill": True}
         ratios = [
             call(prefix_reuse.cold_seconds, cold) / call(prefix_reuse.cold_seconds, cold, **off)
             for _ in range(5)
         ]
         print(
-            f"with no hits, prefill takes {statistics.median(ratios):.3f} times as long "
+            f"with no hits, prefill takes {statistics.median(ratios):.3f} times the CPU time "
             f"({min(ratios):.3f} to {max(ratios):.3f})"
         )
 

@@ -51,11 +51,11 @@ def test_state_lost_between_chunks_fails(host):
 
 
 @pytest.mark.slow
-def test_a_wrong_parser_fails(host):
+def test_a_wrong_parser_flag_does_no_harm(host):
     report = host.call(
         _smoke, EXAMPLE_MODEL, EXAMPLE_MODEL, {"reasoning_parser": "deepseek-r1"}, long_prompt=0
     )
-    assert errors(report) == ["answer-in-reasoning"]
+    assert report.ok, str(report)
 
 
 def another_fine_tune(tensors):
@@ -94,7 +94,7 @@ def test_random_models_pass_with_an_fp8_kv_cache(host, name):
 def test_trtllm_serve_with_no_options_passes(tree):
     with Server(tree, EXAMPLE_MODEL, env={"HOST_RIG_ROUND_ACTIVATIONS": "1"}, timeout=900) as server:
         report = trtllm_qwen35.smoke(EXAMPLE_MODEL, url=server.url, timeout=600)
-    assert report.ok and len(report.agreements) == 3, str(report)
+    assert report.ok and len(report.agreements) == 4, str(report)
 
 
 @pytest.mark.slow

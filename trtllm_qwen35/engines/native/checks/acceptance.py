@@ -15,6 +15,7 @@ from ....checkpoint.names import pattern_of, patterns_of, standard
 from ....checkpoint.tokenizer_files import CONFIG, portable_config
 from ....findings import Finding, Qwen35Error, error, first_few, warning
 from ....formats import BY_LABEL, QuantizedEmbedding, Quantizer, fp8_block, fp8_channel
+from ....hosts.gpus import OLDEST_SM
 from ....hosts.releases import Release
 from ....planning.modules import ParallelStyle
 from ....planning.plan import Plan
@@ -139,7 +140,9 @@ def _convert_command(plan: Plan, *, text_only: bool) -> str:
     if out.resolve().is_relative_to(folder.resolve()):
         out = folder.resolve().parent / out
     words = ["trtllm-qwen35", "convert", str(folder), str(out), "--trtllm", str(release), *flags]
-    return shlex.join(words + (["--gpu", f"sm{gpu.sm}:{round(gpu.memory_bytes / 2**30)}GiB"] if gpu else []))
+    if gpu and gpu.sm >= OLDEST_SM:  # `convert` refuses a GPU that the host does not run on.
+        words += ["--gpu", f"sm{gpu.sm}:{round(gpu.memory_bytes / 2**30)}GiB"]
+    return shlex.join(words)
 
 
 def converting(plan: Plan, purpose: str = "") -> Change:

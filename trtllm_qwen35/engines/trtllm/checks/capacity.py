@@ -52,7 +52,8 @@ def _ways_to_shrink(plan: Plan) -> Iterator[Change]:
     if options.attention_dp and _weights_fit(plan, target.with_options(attention_dp=False)):
         yield set_option("enable_attention_dp", False)
     room = plan.memory.weights + (plan.memory.free or 0)
-    if runs_own_model(target) and sum(plan.checkpoint.bytes_by_format().values()) < room * options.tp_size:
+    fits_as_stored = sum(plan.checkpoint.bytes_by_format().values()) < room * options.tp_size
+    if runs_own_model(target) and fits_as_stored and plan.dtype != "float32":
         yield CLASSIC_RELEASE  # Our model keeps every weight packed.
     counts = (n for n in _GPU_COUNTS if n > options.tp_size and not indivisible(plan.checkpoint.config, n))
     for count in counts if target.backend is Backend.PYTORCH else ():
