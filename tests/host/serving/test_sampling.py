@@ -28,6 +28,7 @@ CASES = {
     "filters": HOT | {"temperature": 9, "top_k": 30, "top_p": 0.8, "min_p": 0.05},
     "presence": {"temperature": 0, "presence_penalty": 20, "ignore_eos": True},
     "frequency": HOT | {"frequency_penalty": -25, "ignore_eos": True},
+    "no end token": {"temperature": 0, "end_id": -1},
     "repetition": {"temperature": 0, "repetition_penalty": 30},
     "min_tokens": {"temperature": 0, "min_tokens": 15},
     "bias": HOT | {"bias": {7: 24.0, 9: 24.0}},
@@ -49,10 +50,8 @@ def embedded_replies():
     checker, prompt = GrammarChecker(vocabulary.source), Prompt(vocabulary.encode(PROMPT))
     for name, case in CASES.items():
         settings = dict(case)
-        pattern, stops = (
-            settings.pop("regex", None),
-            () if settings.pop("ignore_eos", 0) else vocabulary.stop_tokens,
-        )
+        pattern = settings.pop("regex", None)
+        stops = () if settings.pop("ignore_eos", 0) or settings.pop("end_id", 0) else vocabulary.stop_tokens
         grammar = pattern and checker.checked({"type": "regex", "pattern": pattern})
         sampling = Sampling(
             logit_bias=settings.pop("bias", {}), grammar=grammar, stop_tokens=stops, logprobs=TOP, **settings

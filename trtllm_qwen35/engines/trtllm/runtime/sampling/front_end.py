@@ -73,6 +73,12 @@ def _grammar_format(guide: Any) -> Json | None:
     return json.loads(guide.structural_tag)["format"] if guide.structural_tag else None
 
 
+def _stop_tokens(params: Any) -> tuple[int, ...]:
+    """An `end_id` of -1 is the host's way to say that there is none, as `trtllm-bench` does."""
+    ends = () if params.end_id == -1 else (params.end_id,)
+    return () if params.ignore_eos else (*ends, *(params.stop_token_ids or ()))
+
+
 def _sampling_of(params: Any, model: OurModel, grammar: Grammar | None) -> Sampling:
     given = {
         name: getattr(params, name) for name in SETTINGS_WITH_DEFAULTS if getattr(params, name) is not None
@@ -85,7 +91,7 @@ def _sampling_of(params: Any, model: OurModel, grammar: Grammar | None) -> Sampl
         prompt_ignore_length=getattr(params, "prompt_ignore_length", None) or 0,
         logit_bias=_logit_bias(params),
         seed=secrets.randbits(64) if params.seed is None else params.seed,
-        stop_tokens=() if params.ignore_eos else (params.end_id, *(params.stop_token_ids or ())),
+        stop_tokens=_stop_tokens(params),
         min_tokens=params.min_tokens or 0,
         logprobs=0 if params.logprobs is None and params._return_log_probs else params.logprobs,
         grammar=grammar,
@@ -128,9 +134,8 @@ def prepare_sampling(original: Callable[..., Any], llm: Any, sampling_params: An
         return original(llm, sampling_params)
     chose_the_end = getattr(sampling_params, "end_id", None) is not None
     params = original(llm, copy.copy(sampling_params))  # The caller may use its object again.
-    if split_processors(params.logits_processor)[
-        0
-    ]:  # AutoDeploy's method is the base class's, wrapped again.
+    # AutoDeploy's method is the base class's, wrapped again.
+    if split_processors(params.logits_processor)[0]:
         return params
     if not chose_the_end and not params.ignore_eos:
         _add_stop_tokens(params, model)
