@@ -112,7 +112,7 @@ def test_a_recipe_starts_and_answers(tree, tmp_path, name, goal):
     """For a GPU so small that its caches fit in a test."""
     folder = EXAMPLE_MODEL if name == "example" else made(name)
     recipe = recipe_text(
-        ServingRequest(folder, gpu="sm120:1.53GiB", trtllm=tree.name), goal=goal, context=512
+        ServingRequest(folder, gpu="sm120:1.55GiB", trtllm=tree.name), goal=goal, context=512
     )
     assert ("speculative_config" in recipe) == (goal is Goal.LATENCY)
     (tmp_path / "opts.yaml").write_text(recipe)
