@@ -60,11 +60,11 @@ def test_every_count_of_accepted_tokens(host, plain, method, name):
 
 
 def _commit_every_token():
-    from trtllm_qwen35.engines.classic.runtime.speculation.replay import Replay
+    from trtllm_qwen35.engines.classic.runtime.state import RecurrentState
 
-    commit = Replay.commit
+    commit = RecurrentState.commit
     return mock.patch.object(
-        Replay, "commit", lambda self, accepted: commit(self, accepted * 0 + self.tokens)
+        RecurrentState, "commit", lambda self, accepted: commit(self, accepted * 0 + self.replay.tokens)
     )
 
 
