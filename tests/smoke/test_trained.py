@@ -57,6 +57,13 @@ def test_a_weight_only_server_is_held_to_16_bit_arithmetic(exports):
     assert weight_only.agreements[0].smallest_fault < honest.agreements[0].logprob_error
 
 
+@pytest.mark.slow
+def test_a_known_fault_does_not_hide_in_the_allowance_for_rounding(exports):
+    fault = FAULTS["in_proj_a and in_proj_b swapped"]
+    report = Server(exports["nvfp4"], Setup(rounds_activations=False), fault).smoke()
+    assert "server-disagrees" in errors(report) and "in_proj_a and in_proj_b are swapped" in str(report)
+
+
 @pytest.fixture(scope="module")
 def noisy(tmp_path_factory):
     """On this fine-tune, 4-bit activations move log-probabilities as far as a fault does."""

@@ -69,7 +69,7 @@ def later_chunks_started_afresh():
 
 
 def one_token_prompts_left_in_place():
-    return mock.patch.object(_autodeploy("one_token_prompts"), "watch", lambda caches: None)
+    return mock.patch.object(_autodeploy("one_token_prompts"), "_put_one_token_prompts_last", lambda _: None)
 
 
 def no_spare_slot():

@@ -76,7 +76,7 @@ class Scorer:
         self.checkpoint, self.prompter = checkpoint, prompter
         declared = declared_arithmetic(checkpoint, Switches.from_environment().w4a4)
         self.declared = self.allowed = stated_arithmetic(stated) if stated else declared
-        self._is_stated = stated is not None
+        self.is_stated = stated is not None
         self._samples, self._tolerance = samples, tolerance
         self._scores: dict[Arithmetic | None, dict[Sample, Scored]] = {}
 
@@ -109,7 +109,7 @@ class Scorer:
         for arithmetic in (Arithmetic.SIXTEEN_BIT, self.allowed):
             if errors.abs().mean() <= limit(arithmetic):
                 return arithmetic, limit(arithmetic)
-        for arithmetic in () if self._is_stated else undeclared_arithmetics(self.checkpoint, self.allowed):
+        for arithmetic in () if self.is_stated else undeclared_arithmetics(self.checkpoint, self.allowed):
             resembles = _resemblance(errors, rounding_errors(arithmetic)) >= _LEAST_RESEMBLANCE
             if resembles and errors.abs().mean() <= limit(arithmetic):
                 self.allowed = arithmetic

@@ -45,6 +45,19 @@ class LostReduction(Reference):
         return super()._apply(linear, x)
 
 
+class Swapped(Reference):
+    """Two projections of one shape change places, as when a server fuses them in the wrong order."""
+
+    def __init__(self, checkpoint: Checkpoint, first: str, second: str) -> None:
+        super().__init__(checkpoint)
+        self._partners = {first: second, second: first}
+        self._by_name = {linear.name: linear for linear in checkpoint.all_linears()}
+
+    def _apply(self, linear: Linear, x: torch.Tensor) -> torch.Tensor:
+        stem, _, part = linear.name.rpartition(".")
+        return super()._apply(self._by_name.get(f"{stem}.{self._partners.get(part)}", linear), x)
+
+
 class WrongRope(Reference):
     def __init__(self, checkpoint: Checkpoint, **settings: float) -> None:
         super().__init__(checkpoint)
@@ -148,8 +161,16 @@ def _scale_faults() -> Iterator[Fault]:
     )
 
 
+def _order_faults() -> Iterator[Fault]:
+    fix = "the server fuses them in the wrong order; try a later release of it"
+    for first, second in (("in_proj_a", "in_proj_b"), ("gate_proj", "up_proj")):
+        model = functools.partial(Swapped, first=first, second=second)
+        yield Fault(f"{first} and {second} are swapped", fix, model)
+
+
 def known_faults(checkpoint: Checkpoint) -> list[Fault]:
     faults = [*_norm_faults(), *_reduction_faults(checkpoint.config.num_hidden_layers), *_rope_faults()]
+    faults += _order_faults()
     has_scales = any(linear.tensor_scale for linear in checkpoint.all_linears())
     return [*faults, *_scale_faults()] if has_scales else faults
 
@@ -174,7 +195,7 @@ def likely_cause(
     checkpoint: Checkpoint, prompter: Prompter, replies: Sequence[Scored], faults: Sequence[Fault]
 ) -> Iterator[Finding]:
     worst = sorted((one for one in replies if one.gaps), key=lambda one: _misfit([one]))[-_WORST_REPLIES:]
-    logger.info("the server is wrong; scoring its worst replies under %d known faults", len(faults))
+    logger.info("scoring the server's worst replies under %d known faults", len(faults))
     fits, misfit = [], _misfit(worst)
     for fault in faults:
         with contextlib.suppress(Qwen35Error):  # The faulty model may overflow.

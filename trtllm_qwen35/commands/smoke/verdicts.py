@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ...findings import Finding, error, note, warning
-from .agreement import FEWEST_TOKENS, Probe, Scorer
+from .agreement import FEWEST_TOKENS, LARGE_FAULT, Probe, Scorer
 from .arithmetic import Arithmetic
 from .causes import faults_of_long_prompts, known_faults, likely_cause
 from .limits import GapLimits
@@ -86,6 +86,19 @@ def _too_little_evidence(probe: Probe) -> Finding:
     return (error if found.probe == ALONE else warning)(TOO_FEW_TOKENS, message, fix)
 
 
+def _fault_behind_the_allowance(alone: Probe, scorer: Scorer) -> Iterator[Finding]:
+    """A server that does not say what it rounds may round nothing, and owe its large errors to a fault."""
+    if scorer.is_stated or (alone.agreement.logprob_error or 0) <= LARGE_FAULT:
+        return
+    faults = known_faults(scorer.checkpoint)
+    for cause in likely_cause(scorer.checkpoint, scorer.prompter, alone.replies, faults):
+        code, claim, fix = _CAUSES[ALONE]
+        yield error(
+            code, f"{claim}: its errors are no larger than rounding's, but a fault explains them", fix
+        )
+        yield cause
+
+
 def _verdicts(probes: Sequence[Probe], scorer: Scorer, long_prompt: int) -> Iterator[Finding]:
     if failed := next((probe for probe in probes if probe.objection), None):
         name = failed.agreement.probe
@@ -98,6 +111,8 @@ def _verdicts(probes: Sequence[Probe], scorer: Scorer, long_prompt: int) -> Iter
                 else faults_of_long_prompts(likely_chunks(long_prompt))
             )
             yield from likely_cause(scorer.checkpoint, scorer.prompter, failed.replies, faults)
+    else:
+        yield from _fault_behind_the_allowance(probes[0], scorer)
     for probe in probes:
         if not probe.objection and probe.agreement.tokens < FEWEST_TOKENS:
             yield _too_little_evidence(probe)
