@@ -68,7 +68,6 @@ def test_stop_tokens_are_the_union(host, tmp_path):
             {"world_size": 2},
             "fix: --backend pytorch, and remove world_size, and tensor_parallel_size: 2",
         ),
-        ("dense-vlm-bf16", {"kv_cache_config": {"enable_block_reuse": True}}, r"error\[block-reuse"),
         ("dense-vlm-bf16", {"mode": "transformers"}, "mode: graph"),
         ("dense-vlm-bf16", {"colour": 1}, "invalid argument: colour"),
         ("dense-vlm-nvfp4-kv", {"attn_backend": "triton"}, "attn_backend: flashinfer"),
@@ -78,6 +77,12 @@ def test_stop_tokens_are_the_union(host, tmp_path):
 def test_refusals(host, name, options, message):
     with pytest.raises(RemoteError, match=message):
         host.call(front_end, made(name), **options)
+
+
+@pytest.mark.slow
+def test_reuse_that_was_asked_for_is_turned_off_with_a_warning(host):
+    found = host.call(front_end, made("dense-vlm-bf16"), kv_cache_config={"enable_block_reuse": True})
+    assert found["reuse"] is False and "warning[block-reuse]" in host.output
 
 
 def on_a_small_gpu(folder):
