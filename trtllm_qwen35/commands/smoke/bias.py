@@ -23,7 +23,7 @@ from .scoring import Scored, pack_replies, score
 _SUSPECTS = 3
 _GAINS = (0.5, 2.0)
 SIGNIFICANCE = 5.0
-"""The threshold, in standard errors. docs/performance.md has what honest servers and faults reach."""
+"""The threshold, in standard errors. docs/performance.md has the faults that this catches."""
 _LEAST_SHARE = 0.15
 """The share of a trial's fault that must show. Kernels that round elsewhere than we do differ by less."""
 _LEAST_OVERLAP = 0.6
