@@ -49,6 +49,7 @@ def test_the_cause_is_named(base, fault, cause):
     ), str(report)
 
 
+@pytest.mark.slow
 def test_a_weight_only_server_is_held_to_16_bit_arithmetic(exports):
     honest, weight_only = (
         Server(exports["nvfp4"], Setup(rounds_activations=rounds)).smoke() for rounds in (True, False)
