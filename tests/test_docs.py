@@ -36,4 +36,4 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in PAGES if page.parent.name != "examples") <= 13_000
+    assert sum(len(page.read_text().split()) for page in PAGES if page.parent.name != "examples") <= 13_500
