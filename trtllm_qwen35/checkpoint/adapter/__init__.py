@@ -1,7 +1,7 @@
 """A LoRA adapter: what it adds to which weight, and which tensors it replaces."""
 
 from .fitting import adapted
-from .reading import Adapter, read_adapter
+from .reading import EMBEDDING_MODULE, Adapter, read_adapter
 from .updates import Term, Update
 
-__all__ = ["Adapter", "Term", "Update", "adapted", "read_adapter"]
+__all__ = ["EMBEDDING_MODULE", "Adapter", "Term", "Update", "adapted", "read_adapter"]

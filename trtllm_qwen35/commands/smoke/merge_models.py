@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ...checkpoint import Checkpoint
-from ...checkpoint.adapter import Update
+from ...checkpoint.adapter import EMBEDDING_MODULE, Update
 from ...checkpoint.layout import EMBEDDING, LM_HEAD
 from ...formats import PLAIN, Linear
 from ...formats.plain import as_linear
@@ -14,7 +14,6 @@ from ...weights.reader import DTYPES
 from .packing import Packing
 from .reference import Reference
 
-_EMBEDDING_MODULE = EMBEDDING.removesuffix(".weight")
 _RUN_ELEMENTS = 1 << 22
 
 
@@ -24,12 +23,12 @@ class Unmerged(Reference):
     def __init__(self, base: Checkpoint, updates: dict[str, Update]) -> None:
         super().__init__(base)
         self._updates = dict(updates)
-        if base.config.tie_word_embeddings and _EMBEDDING_MODULE in updates:
-            self._updates[LM_HEAD] = updates[_EMBEDDING_MODULE]
+        if base.config.tie_word_embeddings and EMBEDDING_MODULE in updates:
+            self._updates[LM_HEAD] = updates[EMBEDDING_MODULE]
 
     def embed(self, packing: Packing) -> torch.Tensor:
         rows = super().embed(packing)
-        if update := self._updates.get(_EMBEDDING_MODULE):
+        if update := self._updates.get(EMBEDDING_MODULE):
             left, right = factors(update, self._reader)
             rows += left[packing.tokens] @ right
         return rows
