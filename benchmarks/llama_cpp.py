@@ -54,7 +54,7 @@ def bench_speed(file: Path, tokens: int) -> float:
 def decoding(source: Path, tokens: int, repeats: int) -> None:
     serve = [sys.executable, "-m", "trtllm_qwen35", "serve", str(source), "--backend"]
     with running([*serve, "llama.cpp"], 900) as server:
-        (file,) = cache_folder().rglob("*.gguf")
+        (file,) = cache_folder("gguf").rglob("*.gguf")
         served_speed(server.url, 2)
         rounds = [(served_speed(server.url, tokens), bench_speed(file, tokens)) for _ in range(repeats)]
     with running([*serve, "transformers"], 900) as server:

@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from tests.convert.helpers import contents, convert, drop
 from tests.fixtures import edited, made, read_tensors
 from tests.fixtures.word_rule import HINDI, with_qwens_word_rule
-from trtllm_qwen35 import Qwen35Error, check, load_model
+from trtllm_qwen35 import Qwen35Error, check, load_model, open_checkpoint
 from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.cli import main
-from trtllm_qwen35.engines.embedded.runtime.tokenizer import open_tokenizer
+from trtllm_qwen35.commands.smoke.prompts import Prompter
 from trtllm_qwen35.findings import Severity
 from trtllm_qwen35.hosts.adapters.tokenizer import load_tokenizer
 
@@ -95,7 +95,7 @@ def test_padding_rows_of_zeros_are_no_damage(tmp_path):
 def test_a_byte_order_mark_stays_out_of_the_prompt(folder, tmp_path):
     template = folder / "chat_template.jinja"
     template.write_bytes(codecs.BOM_UTF8 + template.read_bytes())
-    prompt = open_tokenizer(folder).apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    prompt = Prompter(open_checkpoint(folder)).render([{"role": "user", "content": "Hi"}])
     assert prompt.startswith("<|im_start|>")
     assert "file-encoding" in {finding.code for finding in check(folder, trtllm="1.3.0rc29").findings}
     assert (convert(folder, tmp_path / "out") / template.name).read_bytes().startswith(b"{%")
@@ -126,7 +126,7 @@ def test_text_only_keeps_how_words_are_split(tmp_path):
     out = convert(source, tmp_path / "out", text_only=True)
     assert len(right) == 15 and transformers.AutoTokenizer.from_pretrained(out).encode(HINDI) == right
     (out / "tokenizer_config.json").write_bytes((source / "tokenizer_config.json").read_bytes())
-    assert open_tokenizer(out).encode(HINDI) == right
+    assert load_tokenizer(out).encode(HINDI) == right
 
 
 @pytest.mark.parametrize("path", ["~nosuchuser/model", "x" * 5000, "a/" + "x" * 300])

@@ -12,13 +12,13 @@ from trtllm_qwen35.engines.embedded.runtime.model import load_on
 from trtllm_qwen35.engines.embedded.runtime.placement import find_devices
 from trtllm_qwen35.engines.selection import make_plan
 from trtllm_qwen35.hosts.options.values import Backend, Options
-from trtllm_qwen35.layers.humming import HummingExperts, HummingLinear, verified
+from trtllm_qwen35.layers.humming import verified
+from trtllm_qwen35.layers.humming.modules import humming_module, load_humming
 from trtllm_qwen35.layers.humming.verification import disagreement, fault_of
 from trtllm_qwen35.planning.choice import Provider
 from trtllm_qwen35.planning.humming import gemm_specs
 from trtllm_qwen35.planning.modules import ParallelStyle
 from trtllm_qwen35.planning.target import Target
-from trtllm_qwen35.weights.packed import ExpertShard
 from trtllm_qwen35.weights.reader import Reader
 
 from .conftest import ON_GPU
@@ -106,13 +106,7 @@ def _layer_and_inputs(plan, module, device, tokens):
         )
         return x, chosen, scores.softmax(-1)
 
-    if module.style is ParallelStyle.EXPERTS:
-        layer = HummingExperts(module, ExpertShard())
-        layer.load(layer, plan, module, Reader(), device, ExpertShard())
-    else:
-        layer = HummingLinear(module)
-        layer.load(layer, plan, module, Reader(), device)
-    return layer, draw
+    return load_humming(humming_module(module), plan, module, Reader(), device), draw
 
 
 @pytest.mark.parametrize("tokens", [1, 16])

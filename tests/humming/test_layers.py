@@ -7,11 +7,11 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtllm_qwen35.hosts.options.values import Backend
-from trtllm_qwen35.layers.humming import HummingExperts, HummingLinear, modules, ops
+from trtllm_qwen35.layers.humming import modules, ops
 from trtllm_qwen35.layers.humming.gemm import Gemm
+from trtllm_qwen35.layers.humming.modules import humming_module, load_humming
 from trtllm_qwen35.planning.choice import Provider
 from trtllm_qwen35.planning.humming import gemm_specs
-from trtllm_qwen35.planning.modules import ParallelStyle
 from trtllm_qwen35.weights.codecs import dequantize
 from trtllm_qwen35.weights.packed import ExpertShard
 from trtllm_qwen35.weights.reader import Reader
@@ -20,13 +20,8 @@ from .support import CPU, plan_of
 
 
 def loaded(plan, module, share=None):
-    if module.style is ParallelStyle.EXPERTS:
-        layer = HummingExperts(module, share or ExpertShard())
-        layer.load(layer, plan, module, Reader(), CPU, share or ExpertShard())
-    else:
-        layer = HummingLinear(module)
-        layer.load(layer, plan, module, Reader(), CPU, share or 0)
-    return layer
+    rank, shard = (0, share or ExpertShard()) if module.is_experts else (share or 0, ExpertShard())
+    return load_humming(humming_module(module, shard), plan, module, Reader(), CPU, rank, shard)
 
 
 def module_of(plan, suffix):

@@ -72,13 +72,14 @@ def test_the_prompt_cache_is_on_from_the_build_that_mends_it(tmp_path, monkeypat
     if package:
         (tmp_path / "conda-meta" / f"llama.cpp-{package}-cpu_0.json").touch()
     (tmp_path / "bin" / "llama-server").write_text(
-        f"#!/bin/sh\necho draft-mtp; echo 'version: {version} (3c585b3)' >&2\n"
+        f"#!/bin/sh\necho $1 >> {tmp_path}/calls; echo draft-mtp; echo 'version: {version} (3c585b3)' >&2\n"
     )
     (tmp_path / "bin" / "llama-server").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     plan = make_plan(open_checkpoint(EXAMPLE_MODEL), Target(Backend.LLAMA_CPP))
     assert ("--no-cache-prompt" not in server_flags(plan)) == is_on
     assert ("block-reuse" not in by_code(check(EXAMPLE_MODEL, backend="llama.cpp"))) == is_on
+    assert (tmp_path / "calls").read_text().split().count("--version") == 1
 
 
 DEVICES = """Available devices:

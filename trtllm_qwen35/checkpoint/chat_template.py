@@ -14,6 +14,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 TIME_LIMIT_SECONDS = 10
 MAX_TEMPLATE_BYTES = 1 << 20
 _RENDERER = IsolatedFunction([str(Path(__file__).with_name("render.py"))])
+"""Templates are untrusted, so they run in Jinja's sandbox, in a process with a time limit."""
 _GREETING: Json = {"role": "user", "content": "Hi"}
 _FIX = "copy chat_template.jinja from the model that this one was made from"
 
@@ -82,31 +83,21 @@ def find_template(folder: Path) -> str | None:
     return None
 
 
-def _try_to_render(template: str, variables: Json) -> dict[str, str]:
-    """Templates are untrusted: render them in Jinja's sandbox, in a subprocess with a timeout."""
-    try:
-        return {"text": _RENDERER(TIME_LIMIT_SECONDS, template, variables)}
-    except IsolatedError as cause:
-        return {"error": str(cause)}
-
-
 def _render_greeting(template: str, place: object, variables: Json) -> str:
     greeting = {"messages": [_GREETING], "add_generation_prompt": True}
-    answer = _try_to_render(template, variables | greeting)
-    if "error" in answer:
-        raise refusal("template-invalid", f"the chat template fails: {answer['error']}", _FIX, place)
-    return answer["text"]
+    try:
+        return _RENDERER(TIME_LIMIT_SECONDS, template, variables | greeting)
+    except IsolatedError as cause:
+        raise refusal("template-invalid", f"the chat template fails: {cause}", _FIX, place) from None
 
 
 def render(template: str, variables: Json, place: object) -> str:
     """If the template fails on this conversation but takes a plain greeting, the conversation is at fault."""
-    answer = _try_to_render(template, variables)
-    if "error" not in answer:
-        return answer["text"]
-    _render_greeting(
-        template, place, {key: value for key, value in variables.items() if key.endswith("_token")}
-    )
-    message = f"the chat template rejects this conversation: {answer['error']}"
+    try:
+        return _RENDERER(TIME_LIMIT_SECONDS, template, variables)
+    except IsolatedError as cause:
+        message = f"the chat template rejects this conversation: {cause}"
+    _render_greeting(template, place, {key: variables[key] for key in variables if key.endswith("_token")})
     raise refusal("conversation-invalid", message, "send a user's message, with any system message first")
 
 
@@ -117,7 +108,10 @@ def _call_syntax(text: str) -> ToolCalls:
 
 
 def _rendered(template: str, messages: list[Json], **variables: object) -> str:
-    return _try_to_render(template, {"messages": messages, **variables}).get("text", "")
+    try:
+        return _RENDERER(TIME_LIMIT_SECONDS, template, {"messages": messages, **variables})
+    except IsolatedError:
+        return ""
 
 
 def tool_call_syntax(template: str) -> ToolCalls:

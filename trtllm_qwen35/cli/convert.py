@@ -59,9 +59,8 @@ def convert(
             click.echo(str(finding))
         return
     release = None if trtllm is None else Release.parse(trtllm)
-    request = ConvertRequest(
-        _DTYPES.get(to or ""), text_only, release, None if gpu is None else parse_gpu(gpu)
-    )
+    card = None if gpu is None else parse_gpu(gpu)
+    request = ConvertRequest(_DTYPES.get(to or ""), text_only, release, card)
     if base is None:
         findings = convert_checkpoint(ckpt, Path(out), request)
     else:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import pkgutil
 import re
 import sys
 from collections.abc import Iterable
@@ -72,11 +73,8 @@ def missing_symbols(symbols: Iterable[str]) -> list[str]:
     """Returns the symbols that the host lacks. Each is `module:attribute.attribute`, relative to the host."""
     missing = []
     for symbol in symbols:
-        module, _, path = symbol.partition(":")
         try:
-            value = importlib.import_module(f"{HOST}.{module}")
-            for attribute in path.split("."):
-                value = getattr(value, attribute)
+            pkgutil.resolve_name(f"{HOST}.{symbol}")
         except (ImportError, AttributeError):
-            missing.append(f"{HOST}.{module}.{path}")
+            missing.append(f"{HOST}.{symbol.replace(':', '.')}")
     return missing

@@ -20,13 +20,13 @@ def _plain_bytes(name: str, shape: tuple[int, ...], plan: Plan) -> int:
     return rows * math.prod(shape[1:]) * (4 if per_head else DTYPE_BYTES[plan.dtype])
 
 
-def module_bytes(module: ModuleSpec) -> int:
+def _module_bytes(module: ModuleSpec) -> int:
     return module.kernel.nbytes + (4 * module.matrices[0][0] if module.output_factors else 0)
 
 
 def text_model_bytes(plan: Plan) -> dict[str, int]:
     """Returns the size of each module and plain tensor on one rank, by its name."""
-    sizes = {module.name: module_bytes(module) for module in plan.modules}
+    sizes = {module.name: _module_bytes(module) for module in plan.modules}
     return sizes | {name: _plain_bytes(name, t.shape, plan) for name, t in plan.plain_tensors.items()}
 
 

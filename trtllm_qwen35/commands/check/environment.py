@@ -80,7 +80,7 @@ def check_environment(*, strict: bool) -> CheckReport:
         ("Transformers", transformers or "not installed"),
         ("GPU", f"{gpu.name}, SM{gpu.sm}, {size(gpu.memory_bytes)}" if gpu else "none found"),
         ("llama.cpp", llama_server.find_program() or "not installed"),
-        ("start-up hook", installation.describe_hook(hook)),
+        ("start-up hook", "NOT active" if hook else "active in a child process"),
     ]
     if release:
         summary += [

@@ -89,7 +89,8 @@ class Client:
     def is_ours(self) -> bool:
         """This package's own servers, which need no parser flags, name it as their model's owner."""
         try:
-            return _OUR_OWNER in replies.model_owners(json.loads(self._fetch("/models", None).body))
+            listed = replies.models(json.loads(self._fetch("/models", None).body))
+            return any(model.owned_by == _OUR_OWNER for model in listed)
         except (Qwen35Error, ValueError, RecursionError):
             return False
 
@@ -108,7 +109,7 @@ class Client:
     def _first_model(self) -> str:
         body = self._text(self._fetch("/models", None).body)
         with self._parsing("/models", body):
-            names = replies.model_names(json.loads(body))
+            names = [model.id for model in replies.models(json.loads(body))]
         if not names:
             raise refusal("server-malformed", "the server lists no model", "pass --model", self.url)
         return names[0]

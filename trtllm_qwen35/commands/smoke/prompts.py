@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from ...checkpoint import Checkpoint
+from ...checkpoint.chat_template import render
 from ...checkpoint.files import Json
-from ...engines.embedded.runtime.tokenizer import open_tokenizer
 from ...findings import refusal
+from ...hosts.adapters.tokenizer import load_tokenizer
 from . import texts
 
 _SHORTEST_CHUNK = 128
@@ -26,7 +27,7 @@ class Prompt:
 
 class Prompter:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer, self._checkpoint = open_tokenizer(checkpoint.folder), checkpoint
+        self._tokenizer, self._checkpoint = load_tokenizer(checkpoint.folder), checkpoint
         self.has_template = bool(self._tokenizer.chat_template)
         self.vocab_size = checkpoint.config.vocab_size
         stops = dict.fromkeys((*checkpoint.stop_token_ids, self._tokenizer.eos_token_id))
@@ -45,10 +46,11 @@ class Prompter:
             ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
-    def render(self, messages: list[Json], **settings: object) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, **settings
-        )
+    def render(self, messages: list[Json], tools: list[Json] | None = None, **settings: object) -> str:
+        """Transformers has a sandbox for templates too, but would let one loop for ever."""
+        variables = {"tools": tools, "documents": None, "add_generation_prompt": True, "messages": messages}
+        variables |= self._tokenizer.special_tokens_map | settings
+        return render(self._tokenizer.get_chat_template(None, tools), variables, self._checkpoint.folder)
 
     def plain(self, text: str) -> Prompt:
         return Prompt(text, self.encode(text), text[-60:])

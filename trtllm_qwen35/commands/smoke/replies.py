@@ -69,13 +69,13 @@ class _Object(BaseModel, strict=True):
         return value
 
 
-class _Model(_Object):
+class Model(_Object):
     id: str = ""
     owned_by: object = None
 
 
 class _Models(_Object):
-    data: list[_Model] = []
+    data: list[Model] = []
 
 
 class _Function(_Object):
@@ -164,12 +164,8 @@ def fault(cause: Exception) -> str:
     return f"`{'.'.join(map(str, first['loc']))}`: {problem}"
 
 
-def model_names(reply: object) -> list[str]:
-    return [model.id for model in _Models.model_validate(reply).data]
-
-
-def model_owners(reply: object) -> list[object]:
-    return [model.owned_by for model in _Models.model_validate(reply).data]
+def models(reply: object) -> list[Model]:
+    return _Models.model_validate(reply).data
 
 
 def chunk_of(event: object, seconds: float) -> Chunk:

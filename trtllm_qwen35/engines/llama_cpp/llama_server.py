@@ -1,5 +1,6 @@
 """The `llama-server` on the PATH."""
 
+import functools
 import os
 import re
 import shutil
@@ -70,13 +71,16 @@ def gpu_names() -> list[str]:
     return re.findall(r"^ +(\w+): .* \([1-9]\d* MiB, \d+ MiB free\)", _answer_to("--list-devices"), re.M)
 
 
-def build_number() -> int:
-    """Returns llama.cpp's build number, or 0 if unknown. conda-forge has it only in the package's name."""
-    if (program := find_program()) is None:
-        return 0
-    words = " ".join(file.name for file in Path(program).parents[1].glob("conda-meta/llama.cpp-*"))
+@functools.cache
+def _build_of(program: Path) -> int:
+    words = " ".join(file.name for file in program.parents[1].glob("conda-meta/llama.cpp-*"))
     found = re.search(r"(?:llama\.cpp-|version: |build )(\d{4,})\b", words + _answer_to("--version"))
     return int(found[1]) if found else 0
+
+
+def build_number() -> int:
+    """Returns llama.cpp's build number, or 0 if unknown. conda-forge has it only in the package's name."""
+    return _build_of(Path(program)) if (program := find_program()) else 0
 
 
 def why_unusable() -> Finding | None:

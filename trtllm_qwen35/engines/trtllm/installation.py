@@ -50,10 +50,6 @@ def hook_findings(*, needed: bool) -> list[Finding]:
     return [(error if needed else warning)("hook-inactive", message, fix)]
 
 
-def describe_hook(findings: list[Finding]) -> str:
-    return "NOT active" if findings else "active in a child process"
-
-
 def describe_host(host: HostCapabilities) -> str:
     if host.release is None:
         return "not installed"

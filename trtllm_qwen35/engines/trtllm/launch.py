@@ -7,7 +7,6 @@ import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
 from typing import NoReturn
 
 import yaml
@@ -44,17 +43,13 @@ def _missing_parsers(deployment: Deployment) -> Parsers:
     return Parsers(None if has_reasoning else right.reasoning, None if request.parsers.tool else right.tool)
 
 
-def _state_option(plan: Plan) -> Iterator[RequestOption]:
-    if runs_own_model(plan.target):
-        yield RequestOption(
-            (KV, "mamba_ssm_cache_dtype"), plan.state.dtype, "or it would be the model's type"
-        )
-
-
 def _request_option_flags(file: OptionsFile, plan: Plan) -> list[str]:
     """The host has no flags for these options, so it gets a copy of the user's file with them added."""
-    values = copy.deepcopy(file.values)
-    for (*sections, name), value, reason in [*request_options(plan.target), *_state_option(plan)]:
+    values, wanted = copy.deepcopy(file.values), list(request_options(plan.target))
+    if runs_own_model(plan.target):
+        reason = "or it would be the model's type"
+        wanted.append(RequestOption((KV, "mamba_ssm_cache_dtype"), plan.state.dtype, reason))
+    for (*sections, name), value, reason in wanted:
         section = values.setdefault(sections[0], {}) if sections else values
         if isinstance(section, dict) and name not in section:
             section[name] = value

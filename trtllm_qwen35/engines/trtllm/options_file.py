@@ -136,9 +136,5 @@ def _speculation(plan: Plan) -> Lines:
 def host_lines(plan: Plan, tuner: Tuner, kernel_settings: list[Change]) -> Lines:
     goal = tuner.request.goal
     yield from (*_parallelism(plan, goal), *_sizes(plan, goal, tuner.servable_context(plan.checkpoint)))
-    yield from (
-        *_kernels(plan, goal, kernel_settings),
-        *_request_options(plan),
-        *_caches(plan),
-        *_speculation(plan),
-    )
+    yield from (*_kernels(plan, goal, kernel_settings), *_request_options(plan))
+    yield from (*_caches(plan), *_speculation(plan))

@@ -1,4 +1,4 @@
-"""A linear and a layer of routed experts, for every backend. They hold no weights until `load`."""
+"""A linear and a layer of routed experts, for every backend. They hold no weights until `load_humming`."""
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from .gemm import Tensors, gemm_for, tensor_names
 
 EXPERT_RUN_BYTES = 1 << 28
 """Experts are re-packed this much at a time, which bounds what a load needs beyond the weights."""
+_ALL_EXPERTS = ExpertShard()
 
 
 def _parameter(tensor: Tensor) -> nn.Parameter:
@@ -67,10 +68,11 @@ def _expert_tensors(
     return tensors
 
 
-def _assign(module: nn.Module, tensors: Tensors) -> None:
+def _assign(module: nn.Module, tensors: Tensors) -> nn.Module:
     for name, tensor in tensors.items():
         owner, _, leaf = name.rpartition(".")
         setattr(module.get_submodule(owner), leaf, _parameter(tensor))
+    return module
 
 
 class HummingLinear(nn.Module):
@@ -79,13 +81,6 @@ class HummingLinear(nn.Module):
         self.gemm_spec = gemm_specs(spec)[0]
         self.packed = _Weights(self.gemm_spec)
         self.output_factors = _parameter(torch.empty(0)) if spec.output_factors else None
-
-    @staticmethod
-    def load(
-        module: nn.Module, plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.device, rank: int = 0
-    ) -> None:
-        """Fills `module`, which is a `HummingLinear` or an exported graph's copy of one."""
-        _assign(module, _linear_tensors(plan, spec, reader, device, rank))
 
     def forward(self, x: Tensor, tuning_m: int = 0) -> Tensor:
         outputs = ops.linear(x, *self.packed.arguments(), tuning_m)
@@ -101,11 +96,8 @@ class RoundedLinear(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         gemm_spec = GemmSpec(INT8, len(weight), weight.shape[1], TILE_COLUMNS, False, 0)
-        gemm, values = (
-            gemm_for(gemm_spec, weight.dtype, weight.device),
-            weight.to("cpu", torch.float32, copy=True),
-        )
-        groups = values.unflatten(1, (-1, TILE_COLUMNS))
+        gemm = gemm_for(gemm_spec, weight.dtype, weight.device)
+        groups = weight.to("cpu", torch.float32, copy=True).unflatten(1, (-1, TILE_COLUMNS))
         scales = groups.abs().amax(2).clamp_min(1e-12) / 127
         codes = groups.div_(scales[..., None]).round_().add_(128).to(torch.uint8).flatten(1)
         self.packed = _Weights(gemm_spec)
@@ -123,18 +115,28 @@ class HummingExperts(nn.Module):
         has_all = 3 * spec.copies == len(spec.parts)
         self.first = None if has_all else shard.first
 
-    @staticmethod
-    def load(
-        module: nn.Module,
-        plan: Plan,
-        spec: ModuleSpec,
-        reader: Reader,
-        device: torch.device,
-        shard: ExpertShard,
-    ) -> None:
-        """Fills `module`, which is a `HummingExperts` or an exported graph's copy of one."""
-        _assign(module, _expert_tensors(plan, spec, reader, device, shard))
-
     def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, tuning_m: int = 0) -> Tensor:
         weights = (*self.gate_up.arguments(), *self.down.arguments())
         return ops.experts(x, top_k_index, top_k_weights, *weights, self.first, tuning_m)
+
+
+def humming_module(spec: ModuleSpec, shard: ExpertShard = _ALL_EXPERTS) -> nn.Module:
+    return HummingExperts(spec, shard) if spec.is_experts else HummingLinear(spec)
+
+
+def load_humming(
+    module: nn.Module,
+    plan: Plan,
+    spec: ModuleSpec,
+    reader: Reader,
+    device: torch.device,
+    rank: int = 0,
+    shard: ExpertShard = _ALL_EXPERTS,
+) -> nn.Module:
+    """Fills a `humming_module`, or an exported graph's copy of one.
+
+    Linears use `rank`, and experts `shard`.
+    """
+    if spec.is_experts:
+        return _assign(module, _expert_tensors(plan, spec, reader, device, shard))
+    return _assign(module, _linear_tensors(plan, spec, reader, device, rank))

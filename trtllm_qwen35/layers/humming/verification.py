@@ -23,7 +23,7 @@ from ...planning.planner import plan_on, with_scales
 from ...weights.packed import ExpertShard, decoded_expert, decoded_linear
 from ...weights.reader import Reader
 from .gemm import gemm_for
-from .modules import HummingExperts, HummingLinear
+from .modules import HummingExperts, HummingLinear, load_humming
 
 # Correct kernels' rounding in BF16 reaches about a quarter of the first limit, and a tenth of the second.
 OVERALL_LIMIT = 0.02
@@ -64,9 +64,8 @@ def _random(*shape: int) -> Tensor:
 def _linear_trial(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.device) -> _Trial:
     # The trial uses the module's own scales, without the factors that the plan moved in from other modules.
     spec = with_scales(spec, reader.scalar)
-    layer = HummingLinear(spec)
-    layer.load(layer, plan, spec, reader, device)
-    x = _random(_TOKENS, layer.gemm_spec.columns).to(device, getattr(torch, plan.dtype))
+    layer = load_humming(HummingLinear(spec), plan, spec, reader, device)
+    x = _random(_TOKENS, spec.matrices[0][1]).to(device, getattr(torch, plan.dtype))
     runs = decoded_linear(plan, spec, reader, 0, torch.bfloat16).split(_REFERENCE_ROWS)
     expected = torch.cat([x.float() @ run.to(device).float().T for run in runs], dim=1)
     return _Trial(lambda batch: layer(x[:batch], batch), expected)
@@ -75,8 +74,7 @@ def _linear_trial(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.de
 def _experts_trial(plan: Plan, spec: ModuleSpec, reader: Reader, device: torch.device) -> _Trial:
     """Each token goes to one of a few experts, the rank's first and last among them."""
     shard = ExpertShard(tp_size=plan.target.options.expert_tp_size)
-    layer = HummingExperts(spec, shard)
-    layer.load(layer, plan, spec, reader, device, shard)
+    layer = load_humming(HummingExperts(spec, shard), plan, spec, reader, device, shard=shard)
     x = _random(_TOKENS, spec.shapes[0][1]).to(device, getattr(torch, plan.dtype))
     sample = torch.linspace(0, spec.copies - 1, _SAMPLED_EXPERTS, device="cpu").long().tolist()
     chosen = torch.tensor(sample, device=device).repeat(_TOKENS)[:_TOKENS, None]

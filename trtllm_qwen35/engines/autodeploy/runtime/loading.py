@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ....findings import first_few, refusal
-from ....layers.humming.modules import HummingExperts, HummingLinear
+from ....layers.humming.modules import load_humming
 from ....planning.choice import Provider
 from ....planning.plan import Plan
 from ....weights.codecs import read_plain
-from ....weights.packed import ExpertShard
 from ....weights.reader import Reader
 from . import rotary
 from .linears import expert_tensors, linear_tensors
@@ -38,11 +37,7 @@ def _tensors(plan: Plan, device: torch.device) -> Iterator[tuple[str, Tensor]]:
 def load_humming_modules(model: nn.Module, plan: Plan, device: torch.device) -> None:
     reader = Reader()
     for spec in tqdm(plan.modules_of(Provider.HUMMING), desc="Loading packed weights", disable=None):
-        module = model.get_submodule(spec.name)
-        if spec.is_experts:
-            HummingExperts.load(module, plan, spec, reader, device, ExpertShard())
-        else:
-            HummingLinear.load(module, plan, spec, reader, device)
+        load_humming(model.get_submodule(spec.name), plan, spec, reader, device)
 
 
 @torch.no_grad()

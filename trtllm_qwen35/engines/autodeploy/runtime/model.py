@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ....checkpoint.config import LINEAR_ATTENTION, TextConfig
-from ....layers.humming.modules import HummingExperts, HummingLinear
+from ....layers.humming.modules import humming_module
 from ....planning.choice import Provider
 from ....planning.modules import ModuleSpec
 from ....planning.plan import Plan
-from ....weights.packed import ExpertShard
 from . import ops, rotary
 from .linears import HostExperts, HostLinear, unfilled
 
@@ -36,11 +35,10 @@ class Norm(nn.Module):
 
 
 def _module_for(module: ModuleSpec, dtype: torch.dtype) -> nn.Module:
-    experts = module.is_experts
     if module.kernel.provider is Provider.HUMMING:
         with torch.device("meta"):
-            return HummingExperts(module, ExpertShard()) if experts else HummingLinear(module)
-    return HostExperts(module, dtype) if experts else HostLinear(module, dtype)
+            return humming_module(module)
+    return HostExperts(module, dtype) if module.is_experts else HostLinear(module, dtype)
 
 
 class _Block(nn.Module):

@@ -44,10 +44,6 @@ def _for_drafts(draft_heads: list[int]) -> contextlib.AbstractContextManager[Non
     return wrapping(wrappers)
 
 
-def _with_reusable_blocks() -> contextlib.AbstractContextManager[None]:
-    return replacing(KVCacheManagerCpp=ReusableBlocks)
-
-
 @contextlib.contextmanager
 def _state_for_every_stage(creator: Any, stages: int) -> Iterator[None]:
     """Host fault: its scheduler admits a batch for each stage, but the cache has state for one batch."""
@@ -70,7 +66,9 @@ def create_cache(
     with (
         _state_for_every_stage(creator, model.plan.target.options.pp_size),
         _for_drafts(draft_heads) if model.speculation else contextlib.nullcontext(),
-        _with_reusable_blocks() if model.plan.reuses_prefixes else contextlib.nullcontext(),
+        replacing(KVCacheManagerCpp=ReusableBlocks)
+        if model.plan.reuses_prefixes
+        else contextlib.nullcontext(),
     ):
         cache = original(creator, model_engine, *args, **kwargs)
     earlier, layers = model.recurrent_state, model.local_modules(GatedDeltaNet)

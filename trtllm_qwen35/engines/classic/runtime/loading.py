@@ -17,12 +17,14 @@ from ....checkpoint.shards import find_shards
 from ....findings import first_few, refusal
 from ....formats import FP8_BLOCK, TensorInfo
 from ....hosts.patching import HOST_FIX
+from ....layers.humming.modules import load_humming
 from ....planning.choice import Provider
 from ....planning.modules import ModuleSpec
 from ....planning.plan import Plan
 from ....weights import repack
 from ....weights.codecs import read_plain
 from ....weights.operands import expert_operands, linear_operands, output_factors
+from ....weights.packed import ExpertShard
 from ....weights.reader import Reader
 from ...trtllm.kv_cache import calibrated_scales
 from ...trtllm.runtime.front_end import current_device
@@ -72,8 +74,8 @@ class _Loader:
     def load_module(self, spec: ModuleSpec) -> None:
         module = self.model.get_submodule(spec.name)
         if spec.kernel.provider is Provider.HUMMING:
-            shard = module.shard if spec.is_experts else self.rank
-            module.humming.load(module.humming, self.plan, spec, self.reader, current_device(), shard)
+            shard = module.shard if spec.is_experts else ExpertShard()
+            load_humming(module.humming, self.plan, spec, self.reader, current_device(), self.rank, shard)
             return
         if spec.is_experts:
             module.load_weights([self._experts(spec)])

@@ -11,13 +11,12 @@ from ....checkpoint.config import LINEAR_ATTENTION
 from ....checkpoint.layout import EMBEDDING, LM_HEAD
 from ....formats import Linear
 from ....layers.decoding import DecodingExperts, DecodingLinear
-from ....layers.humming import HummingExperts, HummingLinear
+from ....layers.humming.modules import humming_module, load_humming
 from ....planning.choice import Provider
 from ....planning.modules import ModuleSpec
 from ....planning.plan import Plan
 from ....weights import repack
 from ....weights.codecs import dequantize, read_plain
-from ....weights.packed import ExpertShard
 from ....weights.reader import Reader
 from .placement import Placement
 
@@ -70,13 +69,7 @@ class WeightLoader:
         if spec.kernel.provider is Provider.DECODED:
             parts = [DecodingLinear(part, self.reader, device) for part in spec.parts]
             return DecodingExperts(parts) if spec.is_experts else parts[0]
-        if spec.is_experts:
-            experts = HummingExperts(spec, ExpertShard())
-            experts.load(experts, self.plan, spec, self.reader, device, ExpertShard())
-            return experts
-        linear = HummingLinear(spec)
-        linear.load(linear, self.plan, spec, self.reader, device)
-        return linear
+        return load_humming(humming_module(spec), self.plan, spec, self.reader, device)
 
     def _module(self, spec: ModuleSpec, name: str) -> nn.Module:
         """Builds the module that will be the model's submodule `name`, and adds its tensors to the state."""

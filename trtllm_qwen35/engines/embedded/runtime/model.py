@@ -53,10 +53,6 @@ def skeleton(config: TextConfig, dtype: torch.dtype, plain_operations: bool = Fa
     return model
 
 
-def _is_old(gpu: Gpu | None) -> bool:
-    return gpu is not None and gpu.sm < OLDEST_SM
-
-
 def check_checkpoint(
     checkpoint: Checkpoint, dtype: torch.dtype | str = "auto", gpu: Gpu | None = None
 ) -> tuple[Plan, Sequence[Finding]]:
@@ -73,7 +69,8 @@ def load_on(path: str | os.PathLike[str], dtype: torch.dtype | str, devices: Dev
     plan, findings = check_checkpoint(checkpoint, dtype, devices.gpu)
     log(findings)
     plan = verified(plan, place(plan, devices).of)
-    model = skeleton(checkpoint.config, getattr(torch, plan.dtype), _is_old(devices.gpu))
+    is_old = devices.gpu is not None and devices.gpu.sm < OLDEST_SM
+    model = skeleton(checkpoint.config, getattr(torch, plan.dtype), plain_operations=is_old)
     placement = place(plan, devices)
     WeightLoader(model, plan, placement).load()
     connect(model, placement)

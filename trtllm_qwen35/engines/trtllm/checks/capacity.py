@@ -26,6 +26,10 @@ from .parallel import indivisible
 
 _STEP_SIZES = (8192, 4096, 2048, 1024, 512)
 _GPU_COUNTS = (2, 4, 8, 16, 32)
+_SWITCHES = {
+    Reason.SWITCHED_OFF: ("humming", "keeps the weights packed"),
+    Reason.WEIGHT_ONLY: ("w4a4", "keeps NVFP4 packed, and rounds its activations to 4 bits too"),
+}
 
 
 def _weights_fit(plan: Plan, target: Target) -> bool:
@@ -36,17 +40,11 @@ def _weights_fit(plan: Plan, target: Target) -> bool:
 def _ways_to_shrink(plan: Plan) -> Iterator[Change]:
     """Yields the changes with which the weights fit. llama.cpp runs on the CPU what does not."""
     target, options = plan.target, plan.target.options
-    reasons = {
-        obstacle.reason for module in plan.modules if module.dequantized for obstacle in module.obstacles
-    }
-    if Reason.SWITCHED_OFF in reasons and _weights_fit(
-        plan, replace(target, switches=replace(target.switches, humming=True))
-    ):
-        yield set_switch("humming", True, "keeps the weights packed")
-    if Reason.WEIGHT_ONLY in reasons and _weights_fit(
-        plan, replace(target, switches=replace(target.switches, w4a4=True))
-    ):
-        yield set_switch("w4a4", True, "keeps NVFP4 packed, and rounds its activations to 4 bits too")
+    reasons = {why.reason for module in plan.modules if module.dequantized for why in module.obstacles}
+    for reason, (switch, effect) in _SWITCHES.items():
+        switched = replace(target, switches=replace(target.switches, **{switch: True}))
+        if reason in reasons and _weights_fit(plan, switched):
+            yield set_switch(switch, True, effect)
     if options.speculation and _weights_fit(plan, target.with_options(speculation=None)):
         yield NO_SPECULATION
     if options.attention_dp and _weights_fit(plan, target.with_options(attention_dp=False)):

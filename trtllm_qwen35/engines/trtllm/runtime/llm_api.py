@@ -48,10 +48,6 @@ class OurModel:
     def drafts_in_model(self) -> bool:
         return drafting(self.plan) in (Drafting.MTP, Drafting.EAGLE3)
 
-    @property
-    def why_no_media(self) -> str | None:
-        return self.plan.why_no_images
-
     @functools.cached_property
     def headers(self) -> Headers:
         is_needed = self.plan.reuses_prefixes and has_tokenizer(Path(self.vocabulary.folder))

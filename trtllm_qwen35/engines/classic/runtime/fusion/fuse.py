@@ -1,7 +1,7 @@
 """Tries each fused path once the weights are loaded, and before any CUDA graph is captured."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,12 +29,12 @@ class _Fuser:
         self._token_counts = sorted({1, 1 + draft_tokens})
         self.in_use: list[str] = []
 
-    def _passes(self, name: str, make_trials: Callable[[], Iterable[Trial]]) -> bool:
+    def _passes(self, name: str, lazy_trials: Iterable[Trial]) -> bool:
         """Runs a path's trials, and returns whether it passed on every rank.
 
         The ranks must agree, or they would sample different tokens and choose different experts.
         """
-        fault, mapping = verdict.fault_of(make_trials), self._model.model_config.mapping
+        fault, mapping = verdict.fault_of(lazy_trials), self._model.model_config.mapping
         failed = self._like.new_tensor([bool(fault)])
         if mapping.tp_size > 1 and allgather(failed, mapping, dim=0).any():
             fault = fault or "failed on another rank"
@@ -53,30 +53,27 @@ class _Fuser:
             for tokens, batch in itertools.product(self._token_counts, BATCHES):
                 yield trials.gated_delta(layers[0], self._model.plan.state, tokens, batch)
 
-        if layers and self._passes("linear attention", make_trials):
+        if layers and self._passes("linear attention", make_trials()):
             for layer in layers:
                 layer.is_fused = True
 
     def attention(self) -> None:
         """Tries fused attention, unless the host applies RoPE in its kernel and so has no cos/sin table."""
         layers = [layer for layer in self._model.local_modules(Attention) if layer.rotary_emb is not None]
-        if layers and self._passes(
-            "attention", lambda: (trials.gated_attention(layers[0], n) for n in BATCHES)
-        ):
+        lazy_trials = (trials.gated_attention(layers[0], batch) for batch in BATCHES)
+        if layers and self._passes("attention", lazy_trials):
             for layer in layers:
                 layer.fuse()
 
     def experts(self) -> None:
         blocks = self._model.local_modules(PackedMoeBlock)
-        if blocks and self._passes("experts", lambda: (trials.routed_experts(blocks[0], n) for n in (1, 20))):
+        if blocks and self._passes("experts", (trials.routed_experts(blocks[0], n) for n in (1, 20))):
             for block in blocks:
                 block.is_fused = True
 
     def sampling(self) -> None:
         sizes, vocab_size = itertools.product(self._token_counts, (1, 4)), self._model.config.vocab_size
-        if self._passes(
-            "sampling", lambda: (trials.sampling(self._like, vocab_size, *size) for size in sizes)
-        ):
+        if self._passes("sampling", (trials.sampling(self._like, vocab_size, *size) for size in sizes)):
             self._model.sampler_class = FusedSampler
 
     def draft_head(self) -> None:
@@ -99,7 +96,7 @@ class _Fuser:
                 rounded[linear] = RoundedLinear(linear.weight)
                 yield from (trials.rounded_linear(linear.weight, rounded[linear], batch) for batch in BATCHES)
 
-        if linears and plan.modules_of(Provider.HUMMING) and self._passes("an INT8 MTP head", make_trials):
+        if linears and plan.modules_of(Provider.HUMMING) and self._passes("an INT8 MTP head", make_trials()):
             for linear in linears:
                 use_humming(linear, rounded[linear])
 

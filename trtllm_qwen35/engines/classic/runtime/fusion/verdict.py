@@ -1,6 +1,6 @@
 """Whether a fused path is right, and no slower than the unfused one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 import triton.testing
@@ -35,14 +35,14 @@ def _difference(fused: Tensor, unfused: Tensor) -> str:
 
 
 @torch.inference_mode()
-def fault_of(make_trials: Callable[[], Iterable[Trial]]) -> str:
+def fault_of(lazy_trials: Iterable[Trial]) -> str:
     """Returns what is wrong with a fused path, or an empty string if nothing is.
 
-    The times are summed over the trials, which have different batch sizes.
+    The times are summed over the trials, which have different batch sizes. Making one may fail too.
     """
     fused_seconds = unfused_seconds = 0.0
     try:
-        for fused, unfused in make_trials():
+        for fused, unfused in lazy_trials:
             if fault := next(filter(None, map(_difference, fused(), unfused())), ""):
                 return fault
             fused_seconds, unfused_seconds = (

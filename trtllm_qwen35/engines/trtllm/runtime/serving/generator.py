@@ -52,9 +52,8 @@ class HostGenerator(Generator):
         self._server, self._llm, self._model = server, llm, model
         self._options, self.rounding = model.plan.target.options, _rounding(model.plan)
         self._set_context_length(llm.args.max_seq_len or model.plan.checkpoint.config.longest_context)
-        self.media_refusals = (
-            dict.fromkeys(("image", "video"), model.why_no_media) if model.why_no_media else {}
-        )
+        reason = model.plan.why_no_images
+        self.media_refusals = dict.fromkeys(("image", "video"), reason) if reason else {}
         self._takes_trace_headers = "trace_headers" in inspect.signature(llm.generate_async).parameters
         self._death: str | None = None
         self._has_asked_for_context = False

@@ -19,8 +19,8 @@ def refuse_unseen_media(
 ) -> Any:
     """Wraps `generate_async` and `preprocess`. The host's text processor would answer as if it saw images."""
     if (model := our_model(llm)) and isinstance(inputs, Mapping) and _has_media(inputs):
-        if model.why_no_media:
-            message = f"images and video are not accepted: {model.why_no_media}"
+        if reason := model.plan.why_no_images:
+            message = f"images and video are not accepted: {reason}"
             raise refusal("media-refused", message, "send text only")
         if inputs.get("multi_modal_embeddings"):
             raise refusal("media-invalid", "ready-made embeddings are not accepted", "pass multi_modal_data")
