@@ -1,7 +1,4 @@
-"""The fields that all protocols share.
-
-A field that no class names, or a value that it can't honour, is refused.
-"""
+"""The fields that all protocols share. An unknown field, or a value that we can't honour, is refused."""
 
 from typing import Annotated, Any
 

@@ -52,10 +52,7 @@ class Generator(ABC):
     rounding = Rounding()
     context_length: int
     longest_prompt: int
-    """The longest prompt is shorter than `context_length`.
-
-    Without chunked prefill it must also fit a step.
-    """
+    """A prompt must be shorter than `context_length`, and without chunked prefill must fit a step."""
     default_max_tokens: int
     media_refusals: Mapping[str, str]
     """For `image` or `video`, the reason why the engine does not take it."""

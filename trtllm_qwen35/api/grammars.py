@@ -156,9 +156,8 @@ def after_reasoning(answer: Json, *, opened: bool, optional: bool) -> Json:
 
 def constrains_calls(conversation: Conversation) -> bool:
     tools = conversation.callable_tools
-    return bool(
-        tools and (conversation.must_call or conversation.output_format or any(t.strict for t in tools))
-    )
+    is_bound = conversation.must_call or conversation.output_format or any(tool.strict for tool in tools)
+    return bool(tools and is_bound)
 
 
 def reply_grammar(
@@ -169,11 +168,8 @@ def reply_grammar(
     if not constrains_calls(conversation):
         if output:
             return after_reasoning(output.grammar, opened=opened, optional=optional)
-        return (
-            _text_without_calls()
-            if conversation.tools and conversation.tool_choice is ToolChoice.NONE
-            else None
-        )
+        forbids_calls = conversation.tools and conversation.tool_choice is ToolChoice.NONE
+        return _text_without_calls() if forbids_calls else None
     calls = [
         _call(tool, syntax, conversation.must_call and not loose) for tool in conversation.callable_tools
     ]
@@ -187,6 +183,5 @@ def reply_grammar(
     text_and_calls = {"type": "triggered_tags", "triggers": [CALL], "tags": calls}
     if not (opened or optional):
         return text_and_calls
-    return _either(
-        _sequence(_tag("" if opened else THINK, _ANY_TEXT, END_THINK), text_and_calls), text_and_calls
-    )
+    reasoning = _tag("" if opened else THINK, _ANY_TEXT, END_THINK)
+    return _either(_sequence(reasoning, text_and_calls), text_and_calls)

@@ -33,9 +33,8 @@ def _refused(message: str, flag: str, variable: str) -> Qwen35Error:
 
 
 def too_much(what: str) -> Qwen35Error:
-    return refusal(
-        "media-invalid", f"the request's media have more than {what}", "send fewer or smaller ones"
-    )
+    message = f"the request's media have more than {what}"
+    return refusal("media-invalid", message, "send fewer or smaller ones")
 
 
 @dataclass(frozen=True)
@@ -80,11 +79,8 @@ class MediaPolicy:
 
 def _is_video_container(data: bytes) -> bool:
     """FFmpeg would also take a playlist, and then open the files and URLs that it names."""
-    return (
-        data[4:8] == b"ftyp"
-        or data[:4] == b"\x1a\x45\xdf\xa3"
-        or (data[:4], data[8:12]) == (b"RIFF", b"AVI ")
-    )
+    is_mp4, is_matroska = data[4:8] == b"ftyp", data[:4] == b"\x1a\x45\xdf\xa3"
+    return is_mp4 or is_matroska or (data[:4], data[8:12]) == (b"RIFF", b"AVI ")
 
 
 class _RequestMedia:

@@ -69,9 +69,8 @@ class PromptBuilder:
         for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
             if tokens + len(text) - end + _SLICE_CHARACTERS <= 8 * self._generator.longest_prompt:
                 return
-            tokens += (
-                len(self._vocabulary.encode(text[end - _SLICE_CHARACTERS : end])) - _TOKENS_ADDED_BY_A_CUT
-            )
+            piece = text[end - _SLICE_CHARACTERS : end]
+            tokens += len(self._vocabulary.encode(piece)) - _TOKENS_ADDED_BY_A_CUT
             self._require_room(tokens, field, exact=False)
 
     def tokenized(self, given: str | list[int], request: GenerationFields, field: str) -> Prompt:
@@ -88,9 +87,8 @@ class PromptBuilder:
         if request.chat_template:
             return ChatTemplate(request.chat_template, self._vocabulary.special_tokens)
         if self._template is None:
-            raise BadRequest(
-                field, "this model has no chat template; use /v1/completions, or --chat_template"
-            )
+            message = "this model has no chat template; use /v1/completions, or --chat_template"
+            raise BadRequest(field, message)
         return self._template
 
     def _with_media(self, text: str, items: Sequence[Media], request: GenerationFields, field: str) -> Prompt:
@@ -100,9 +98,8 @@ class PromptBuilder:
         if request.truncate_prompt_tokens:
             raise BadRequest("truncate_prompt_tokens", "a prompt with images or video can't be truncated")
         self._refuse_huge(text, field)
-        return self._generator.prepare_media(
-            text, read_media(items, self._media_policy), self._vocabulary.encode
-        )
+        media = read_media(items, self._media_policy)
+        return self._generator.prepare_media(text, media, self._vocabulary.encode)
 
     def rendered(self, request: ConversationFields, conversation: Conversation) -> tuple[Prompt, Rendered]:
         field, messages = conversation.field, conversation.messages
@@ -113,9 +110,8 @@ class PromptBuilder:
                 return self._with_media(rendered.text, items, request, field), rendered
         except Qwen35Error as refused:
             is_the_template = request.chat_template and refused.findings[0].code == "template-invalid"
-            raise BadRequest(
-                "chat_template" if is_the_template else field, client_message(refused)
-            ) from refused
+            message = client_message(refused)
+            raise BadRequest("chat_template" if is_the_template else field, message) from refused
         return self.tokenized(rendered.text, request, field), rendered
 
     def _max_tokens(self, request: GenerationFields, replies: Replies, prompt: Prompt) -> int:
@@ -238,9 +234,8 @@ class PromptBuilder:
             prompt = self.tokenized(token_ids, request, "prompt_token_ids")
             self._require_prompt(prompt, "prompt_token_ids")
             rendered = Rendered.of(self._vocabulary.decode(prompt.token_ids))
-        budget = self._thinking_budget(
-            request, conversation, template, self._max_tokens(request, replies, prompt)
-        )
+        max_tokens = self._max_tokens(request, replies, prompt)
+        budget = self._thinking_budget(request, conversation, template, max_tokens)
         may_reason = rendered.starts_in_reasoning or rendered.may_open_reasoning
         generations = self._generations(
             request,

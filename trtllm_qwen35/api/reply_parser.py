@@ -102,10 +102,7 @@ class ReplyParser:
         return self._format.one_call and self.finished_calls > 0
 
     def feed(self, text: str, ended: bool = False, ends_turn: bool = False) -> list[Piece]:
-        """Returns the new pieces.
-
-        `ends_turn` says that the model itself ended the reply, not a limit or a stop string.
-        """
+        """`ends_turn` says that the model itself ended the reply, and not a limit or a stop string."""
         self._buffer, self._ended, self._ends_turn = self._buffer + text, ended, ends_turn
         next(self._reading, None)
         pieces = self._pieces.copy()

@@ -146,10 +146,8 @@ def mount(service: Service, app: Starlette) -> None:
     """Our routes take the place of any that the application has at the same paths."""
     ours, lifespan = _routes(service), app.router.lifespan_context
     paths = {route.path for route in ours}
-    app.router.routes[:] = [
-        *ours,
-        *(route for route in app.routes if getattr(route, "path", "") not in paths),
-    ]
+    others = [route for route in app.routes if getattr(route, "path", "") not in paths]
+    app.router.routes[:] = [*ours, *others]
 
     @contextlib.asynccontextmanager
     async def following_signals(application: Any) -> AsyncIterator[Any]:

@@ -53,10 +53,8 @@ def _turn(message: Message) -> Json:
 
 def _described(tool: Tool) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {
-        "type": "function",
-        "function": {key: value for key, value in function.items() if value is not None},
-    }
+    given = {key: value for key, value in function.items() if value is not None}
+    return {"type": "function", "function": given}
 
 
 class ChatTemplate:

@@ -50,10 +50,8 @@ def require_valid_scales(linears: Iterable[Linear], arrays: Arrays) -> None:
         if stored.dtype == "F8_E4M3":
             valid = arrays.raw(stored).max() < _FP8_NAN  # larger bytes are negative
         else:
-            scales, lowest = (
-                arrays.floats(stored),
-                -LARGEST_SCALE if linear.format.number_type == "int" else 0,
-            )
+            scales = arrays.floats(stored)
+            lowest = -LARGEST_SCALE if linear.format.number_type == "int" else 0
             valid = lowest <= scales.min() and scales.max() <= LARGEST_SCALE
         if not valid:
             raise invalid_scales(stored)

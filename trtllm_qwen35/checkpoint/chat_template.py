@@ -54,9 +54,8 @@ def read_template_file(file: Path) -> str:
             raise ValueError("it is larger than 1 MiB")
         return _template_in(data.decode("utf-8-sig"), file)
     except (OSError, ValueError) as cause:
-        raise refusal(
-            "template-invalid", f"the chat template is no UTF-8 text: {cause}", _FIX, file
-        ) from None
+        message = f"the chat template is no UTF-8 text: {cause}"
+        raise refusal("template-invalid", message, _FIX, file) from None
 
 
 def given_template(value: str) -> str:
@@ -75,9 +74,8 @@ def find_template(folder: Path) -> str | None:
     for name in ("tokenizer_config.json", "chat_template.json"):
         found = read_optional_json(folder / name).get("chat_template")
         if isinstance(found, list):  # named templates
-            found = next(
-                (t.get("template") for t in found if isinstance(t, dict) and t.get("name") == "default"), None
-            )
+            defaults = (one for one in found if isinstance(one, dict) and one.get("name") == "default")
+            found = next(defaults, {}).get("template")
         if isinstance(found, str):
             return _template_in(found, folder / name)
     return None

@@ -99,9 +99,8 @@ class Checkpoint:
     def num_parameters(self) -> int:
         """The text model's parameter count, without the vision tower and the MTP head."""
         config, tensors = self.config, self.tensors
-        experts = (
-            len(tensors.experts) * config.num_experts * 3 * config.moe_intermediate_size * config.hidden_size
-        )
+        per_expert = 3 * config.moe_intermediate_size * config.hidden_size
+        experts = len(tensors.experts) * config.num_experts * per_expert
         linears = sum(linear.rows * linear.columns for linear in tensors.linears.values())
         return experts + linears + sum(math.prod(tensor.shape) for tensor in tensors.plain.values())
 

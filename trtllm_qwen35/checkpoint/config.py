@@ -80,10 +80,7 @@ class TextConfig:
 
     @property
     def longest_context(self) -> int:
-        """The longest context, with YaRN.
-
-        Qwen's instructions for it leave `max_position_embeddings` as it was.
-        """
+        """YaRN counts too, since Qwen's instructions for it leave `max_position_embeddings` as it was."""
         yarn = dict(self.yarn)
         stretched = yarn["factor"] * yarn["original_max_position_embeddings"] if yarn else 0
         return max(int(min(stretched, MAX_DIMENSION)), self.max_position_embeddings)

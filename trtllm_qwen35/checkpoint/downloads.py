@@ -39,9 +39,8 @@ def broken_tokenizer_files(folder: Path, *, tokenizer: bool = True) -> Iterator[
         return
     large = file.is_file() and file.stat().st_size > _PARSED_WHOLE_BYTES
     try:
-        if not (large and _WHOLE_TOKENIZER.search(_tail(file, 100))) and "model" not in read_optional_json(
-            file
-        ):
+        ends_well = large and _WHOLE_TOKENIZER.search(_tail(file, 100))
+        if not ends_well and "model" not in read_optional_json(file):
             yield error("file-unreadable", f"{file.name} holds no tokenizer", "download it again", file)
     except Qwen35Error as refused:
         yield from refused.findings

@@ -26,9 +26,8 @@ EXAMPLE_MODEL = Path(__file__).parent.parent / "example_model"
 
 def is_hub_id(source: str | os.PathLike[str]) -> bool:
     """Whether `source` is `owner/name`, and does not read as a mistyped path under a folder that exists."""
-    return (
-        isinstance(source, str) and bool(_HUB_ID.fullmatch(source)) and not os.path.isdir(Path(source).parent)
-    )
+    has_the_form = isinstance(source, str) and bool(_HUB_ID.fullmatch(source))
+    return has_the_form and not os.path.isdir(Path(source).parent)
 
 
 def not_safetensors(gguf: object) -> Qwen35Error:
@@ -149,9 +148,8 @@ def lfs_pointer(file: Path) -> Qwen35Error:
 
 def unreadable(cause: OSError) -> Qwen35Error:
     fix = "check the path and its permissions"
-    return refusal(
-        "file-unreadable", cause.strerror or first_line(cause), fix, f"{cause.filename or ''!s:.300}"
-    )
+    message = cause.strerror or first_line(cause)
+    return refusal("file-unreadable", message, fix, f"{cause.filename or ''!s:.300}")
 
 
 def wrong_encoding(path: Path, what: str) -> Finding:
@@ -178,9 +176,8 @@ def read_json(path: Path) -> Json:
             raise refusal("file-unreadable", f"{path.name} is missing or is no ordinary JSON file", fix, path)
         limit = _MAX_INDEX_BYTES if "index" in path.name else MAX_JSON_BYTES
         if (count := path.stat().st_size) > limit:
-            raise refusal(
-                "file-unreadable", f"{path.name} has {size(count)}, which no real one has", fix, path
-            )
+            message = f"{path.name} has {size(count)}, which no real one has"
+            raise refusal("file-unreadable", message, fix, path)
         text = path.read_text(encoding="utf-8-sig")
         if text.startswith("version https://git-lfs"):
             raise lfs_pointer(path)

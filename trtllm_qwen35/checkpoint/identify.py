@@ -63,12 +63,8 @@ def _refuse_adapter(folder: Path) -> None:
 
 def _refuse_without_config(folder: Path) -> None:
     if inner := sorted(folder.glob("*/config.json")) or sorted(folder.glob("snapshots/*/config.json")):
-        raise refusal(
-            "checkpoint-not-found",
-            "this folder has no config.json",
-            f"pass {shlex.quote(str(inner[0].parent))}",
-            folder,
-        )
+        fix = f"pass {shlex.quote(str(inner[0].parent))}"
+        raise refusal("checkpoint-not-found", "this folder has no config.json", fix, folder)
 
 
 def read_qwen3_5_config(folder: Path) -> Json:
@@ -83,7 +79,6 @@ def read_qwen3_5_config(folder: Path) -> Json:
         raise refusal("model-unsupported", *_other_model(raw), file)
     if isinstance(raw.get("quantization"), dict) and "bits" in raw["quantization"]:
         fix = "serve it with mlx-lm on a Mac, or pass the BF16 model or a ModelOpt export of it"
-        raise refusal(
-            "model-unsupported", "this is an MLX conversion, whose layout only MLX reads", fix, file
-        )
+        message = "this is an MLX conversion, whose layout only MLX reads"
+        raise refusal("model-unsupported", message, fix, file)
     return raw

@@ -78,16 +78,14 @@ def _canonical_pattern(pattern: str) -> str:
 def _kv_cache(section: Json) -> str:
     scheme = section.get("kv_cache_scheme")
     if isinstance(scheme, dict):
-        scheme = (
-            {8: "FP8", 4: "NVFP4"}.get(scheme.get("num_bits", 0)) if scheme.get("type") == "float" else "INT"
-        )
+        is_float = scheme.get("type") == "float"
+        scheme = {8: "FP8", 4: "NVFP4"}.get(scheme.get("num_bits", 0)) if is_float else "INT"
     return _label(section.get("kv_cache_quant_algo") or scheme)
 
 
 def inline_section(raw_config: Json) -> Json:
-    return as_object(
-        raw_config.get("quantization_config") or text_section(raw_config).get("quantization_config")
-    )
+    key = "quantization_config"
+    return as_object(raw_config.get(key) or text_section(raw_config).get(key))
 
 
 def _other_quantizer(section: Json) -> Metadata:
@@ -138,9 +136,8 @@ def parse_metadata(raw_config: Json, separate: Json) -> Metadata:
 def _require_zero_points(metadata: Metadata, linear: Linear) -> None:
     """Refuses an asymmetric export that lacks its zero points, since it would pass for a symmetric one."""
     if linear.format.number_type == "int" and not linear.zero_point:
-        schemes = [
-            g.scheme for g in metadata.groups_of(linear.name) if BY_LABEL[g.algorithm] is linear.format
-        ]
+        groups = metadata.groups_of(linear.name)
+        schemes = [group.scheme for group in groups if BY_LABEL[group.algorithm] is linear.format]
         if schemes and all(as_object(scheme.get("weights")).get("symmetric") is False for scheme in schemes):
             message = f"the export is asymmetric, and the checkpoint lacks {linear.name}.weight_zero_point"
             raise refusal("tensor-missing", message, "export the model again", metadata.source)

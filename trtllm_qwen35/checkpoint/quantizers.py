@@ -113,9 +113,8 @@ def _compressed_algorithm(scheme: Json) -> str:
     weights = as_object(scheme.get("weights"))
     number_type, bits = weights.get("type", "int"), weights.get("num_bits")
     for stored in FORMATS:
-        if (stored.number_type, stored.bits) == (number_type, bits) and (
-            label := stored.label_of_scheme(scheme)
-        ):
+        has_that_type = (stored.number_type, stored.bits) == (number_type, bits)
+        if has_that_type and (label := stored.label_of_scheme(scheme)):
             return label
     what = f"compressed-tensors' {number_type}{bits} by {weights.get('strategy')}"
     if group := weights.get("group_size"):
@@ -135,9 +134,8 @@ def _compressed(section: Json) -> Declared:
     for scheme in map(as_object, as_object(section.get("config_groups")).values()):
         if scheme.get("weights"):
             targets = as_names(scheme.get("targets"))
-            groups.append(
-                Group(_compressed_algorithm(scheme), () if "Linear" in targets else targets, scheme)
-            )
+            algorithm = _compressed_algorithm(scheme)
+            groups.append(Group(algorithm, () if "Linear" in targets else targets, scheme))
     return tuple(sorted(groups, key=lambda group: not group.targets)), as_names(section.get("ignore"))
 
 

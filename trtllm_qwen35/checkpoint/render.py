@@ -29,9 +29,8 @@ def _compiled(template: str) -> Template:
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals.update(raise_exception=_raise, strftime_now=time.strftime)
-    return sandbox.from_string(
-        _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template)
-    )
+    untagged = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template)
+    return sandbox.from_string(untagged)
 
 
 def render(template: str, variables: dict[str, Any]) -> str:

@@ -39,9 +39,8 @@ def is_unwritten(tensor: TensorInfo) -> bool:
     """Whether it is all zeros, in a sparse file that takes far less space than its size."""
     with tensor.file.open("rb", buffering=0) as file:
         stat = os.fstat(file.fileno())
-        return 1024 * stat.st_blocks < stat.st_size and not any(
-            os.pread(file.fileno(), tensor.nbytes, tensor.offset)
-        )
+        is_sparse = 1024 * stat.st_blocks < stat.st_size
+        return is_sparse and not any(os.pread(file.fileno(), tensor.nbytes, tensor.offset))
 
 
 def valid_scale(tensor: TensorInfo, value: float) -> float:
@@ -107,9 +106,8 @@ def _described(file: Path, header: dict[str, Any], data_start: int, total: int) 
     if set(map(type, begins)) != {int} or tuple(map(sub, ends, begins)) != sizes:
         raise ValueError
     offsets = map(data_start.__add__, begins)
-    return list(
-        map(tuple.__new__, repeat(TensorInfo), zip(header, repeat(file), dtypes, shapes, offsets, sizes))
-    )
+    rows = zip(header, repeat(file), dtypes, shapes, offsets, sizes)
+    return list(map(tuple.__new__, repeat(TensorInfo), rows))
 
 
 def parse_header(file: Path, header: Any, data_start: int, total: int) -> list[TensorInfo]:
@@ -174,9 +172,8 @@ def find_shards(folder: Path) -> list[Path]:
             message = (
                 f"the folder has both {single.name} and a whole set of shards, which may be different models"
             )
-            raise refusal(
-                "index-invalid", message, f"remove {single.name}, or the shards with {INDEX}", folder
-            )
+            fix = f"remove {single.name}, or the shards with {INDEX}"
+            raise refusal("index-invalid", message, fix, folder)
         return [folder / name for name in names]
     if single.is_file():
         return [single]

@@ -34,10 +34,8 @@ def names_qwen2(folder: Path, config: Json) -> bool:
     Transformers 5 then prefers that class's rule for splitting words to tokenizer.json's, unless it knows
     better for the model's type, which it does only for the multimodal ones.
     """
-    return (
-        str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
-        and (folder / "tokenizer.json").is_file()
-    )
+    is_named = str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
+    return is_named and (folder / "tokenizer.json").is_file()
 
 
 def as_its_file_says(folder: Path, config: Json) -> Json:

@@ -92,10 +92,8 @@ def dequantized(plan: Plan, *, is_expected: bool = False) -> Iterator[Finding]:
     total = sum(plan.checkpoint.bytes_by_format().values()) if by_reason else 0
     for reason, modules in by_reason.items():
         before = sum(stored_bytes(module.parts) for module in modules)
-        after = (
-            sum(part.rows * part.columns for module in modules for part in module.parts)
-            * DTYPE_BYTES[plan.dtype]
-        )
+        count = sum(part.rows * part.columns for module in modules for part in module.parts)
+        after = count * DTYPE_BYTES[plan.dtype]
         message = (
             f"dequantized to {plan.dtype}, from {size(before)} to {size(after)}: {listed(modules)}; {reason}"
         )

@@ -24,8 +24,7 @@ def recipe(ckpt: str, mtp: int | None, eagle3: str | None, goal: str | None, **g
 
     if mtp and eagle3:
         raise click.UsageError("--mtp and --eagle3 are two ways to speculate: pass one.")
-    wanted = RecipeRequest(
-        Goal(goal) if goal else None, given["tp_size"], given["max_seq_len"], mtp or 0, eagle3
-    )
+    gpus, context = given["tp_size"], given["max_seq_len"]
+    wanted = RecipeRequest(Goal(goal) if goal else None, gpus, context, mtp or 0, eagle3)
     request = ServingRequest(ckpt, given["backend"], given["gpu"], given["trtllm"])
     click.echo(write_recipe(request, wanted), nl=False)

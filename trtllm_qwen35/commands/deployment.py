@@ -77,15 +77,11 @@ def open_requested(request: ServingRequest) -> Iterator[Checkpoint]:
 
 def _left_out(checkpoint: Checkpoint, target: Target) -> Iterator[Finding]:
     if target.gpu is None:
-        yield note(
-            "not-checked",
-            "no GPU was found, so memory and kernels were not checked",
-            "name one: --gpu rtx5090",
-        )
+        message = "no GPU was found, so memory and kernels were not checked"
+        yield note("not-checked", message, "name one: --gpu rtx5090")
     if checkpoint.headers_only:
-        yield note(
-            "not-checked", "only JSON files and headers were read: scales and weights are assumed to be sound"
-        )
+        message = "only JSON files and headers were read: scales and weights are assumed to be sound"
+        yield note("not-checked", message)
 
 
 def read_style(request: ServingRequest, folder: Path) -> tuple[ChatStyle | None, list[Finding]]:
@@ -93,9 +89,8 @@ def read_style(request: ServingRequest, folder: Path) -> tuple[ChatStyle | None,
         template = given_template(request.chat_template) if request.chat_template else find_template(folder)
         if template is None:
             fix = "copy chat_template.jinja from the model that this one was made from"
-            return None, [
-                warning("template-missing", "there is no chat template, so chat requests fail", fix, folder)
-            ]
+            message = "there is no chat template, so chat requests fail"
+            return None, [warning("template-missing", message, fix, folder)]
         return chat_style(template, folder), []
     except Qwen35Error as refused:
         return None, list(refused.findings)
@@ -108,9 +103,8 @@ def _tokenizer(request: ServingRequest, folder: Path) -> Iterator[Finding]:
         yield from (f for f in found if not (request.chat_template and f.code == "template-invalid"))
     if not elsewhere and not has_tokenizer(folder):
         fix = "copy tokenizer.json and tokenizer_config.json from the model that this one was made from"
-        yield warning(
-            "tokenizer-missing", "the checkpoint has no tokenizer.json, and needs --tokenizer", fix, folder
-        )
+        message = "the checkpoint has no tokenizer.json, and needs --tokenizer"
+        yield warning("tokenizer-missing", message, fix, folder)
 
 
 def assess(request: ServingRequest, checkpoint: Checkpoint, target: Target) -> Deployment:

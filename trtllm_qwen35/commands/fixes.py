@@ -48,10 +48,8 @@ def _changed(request: ServingRequest, target: Target, change: Change) -> tuple[S
     )
     request = replace(request, file=replace(request.file, values=values), flags=flags, parsers=parsers)
     if release := named.get("trtllm"):
-        request, target = (
-            replace(request, trtllm=release),
-            replace(target, host=capabilities_of(Release.parse(release))),
-        )
+        request = replace(request, trtllm=release)
+        target = replace(target, host=capabilities_of(Release.parse(release)))
     if backend := named.get("backend"):
         target = replace(target, backend=Backend(backend))
     return request, replace(target, switches=replace(target.switches, **dict(change.switches)))

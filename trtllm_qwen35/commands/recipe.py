@@ -119,12 +119,8 @@ def _quoted(word: str) -> str:
 
 def _command(deployment: Deployment) -> str:
     request, plan = deployment.request, deployment.plan
-    command = [
-        *deployment.engine.command(plan),
-        os.fspath(request.source),
-        "--backend",
-        plan.target.backend.value,
-    ]
+    program, backend = deployment.engine.command(plan), plan.target.backend.value
+    command = [*program, os.fspath(request.source), "--backend", backend]
     command += ["--extra_llm_api_options", FILE_NAME, *request.parsers.flags()]
     return " ".join([*plan.target.switches.assignments(), *map(_quoted, command)])
 
@@ -139,10 +135,9 @@ def recipe_for(request: ServingRequest, checkpoint: Checkpoint, tuner: Tuner) ->
     if trial.why_no_mtp:
         lines += textwrap.wrap(f"MTP is off: {trial.why_no_mtp}.", 100)
     lines += [f"Save this as {FILE_NAME}, and run:", "", f"  {_command(deployment)}"]
-    if worth_saying := [
-        f for f in deployment.findings if f.severity is not Severity.NOTE or f.code == "not-checked"
-    ]:
-        lines += ["", *(str(_unplaced(finding)) for finding in worth_saying)]
+    notable = [f for f in deployment.findings if f.severity is not Severity.NOTE or f.code == "not-checked"]
+    if notable:
+        lines += ["", *(str(_unplaced(finding)) for finding in notable)]
     header = _comment("\n".join(lines))
     return f"{header}\n\n{trial.body}\n"
 

@@ -24,9 +24,8 @@ def is_reordered(linear: Linear) -> bool:
 
 def zero_point_offset(linear: Linear) -> int:
     """Returns what to add to a packed word of stored zero points to get the true ones."""
-    if linear.quantizer is not Quantizer.GPTQ or (
-        linear.zero_point and linear.zero_point.name.endswith(RAW_ZEROS)
-    ):
+    is_raw = linear.zero_point and linear.zero_point.name.endswith(RAW_ZEROS)
+    if linear.quantizer is not Quantizer.GPTQ or is_raw:
         return 0
     return 0x11111111 if linear.format.bits == 4 else 0x01010101
 

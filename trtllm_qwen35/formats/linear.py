@@ -139,9 +139,8 @@ class QuantizedEmbedding(TensorInfo):
     def of(cls, linear: Linear) -> "QuantizedEmbedding":
         weight, scale = linear.weight, linear.weight_scale
         dtype = scale.dtype if scale and scale.dtype in FLOATS else "BF16"
-        table = cls(
-            weight.name, weight.file, dtype, (linear.rows, linear.columns), weight.offset, linear.nbytes
-        )
+        shape = linear.rows, linear.columns
+        table = cls(weight.name, weight.file, dtype, shape, weight.offset, linear.nbytes)
         table.linear = linear
         return table
 
@@ -165,10 +164,7 @@ def count_groups(scale: TensorInfo | None, rows: int, columns: int, axis: int = 
 
 
 def in_modelopt_names(stored: Format, name: str, rows: int, columns: int, leaves: Leaves) -> Linear | None:
-    """Returns the linear whose weight and scales a format has checked.
-
-    It returns None if an activation scale is misshapen.
-    """
+    """A format has checked the weight and its scales. A misshapen activation scale gives None."""
     input_scale, smoothing = leaves.get("input_scale"), leaves.get("pre_quant_scale")
     if input_scale and not input_scale.is_scalar:
         return None

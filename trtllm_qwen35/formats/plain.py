@@ -12,11 +12,8 @@ class Plain(Format):
     roles = MODELOPT_ROLES
 
     def recognise(self, name: str, rows: int, columns: int, leaves: Leaves) -> Linear | None:
-        if (
-            leaves["weight"].shape != (rows, columns)
-            or "weight_scale" in leaves
-            or "weight_scale_2" in leaves
-        ):
+        has_scale = "weight_scale" in leaves or "weight_scale_2" in leaves
+        if leaves["weight"].shape != (rows, columns) or has_scale:
             return None
         return in_modelopt_names(self, name, rows, columns, leaves)
 
@@ -33,8 +30,6 @@ FORMAT = Plain()
 def as_linear(name: str, matrix: TensorInfo) -> Linear:
     """Returns the embedding table as a linear."""
     rows, columns = matrix.shape
-    return (
-        matrix.linear
-        if isinstance(matrix, QuantizedEmbedding)
-        else Linear(name, rows, columns, FORMAT, matrix)
-    )
+    if isinstance(matrix, QuantizedEmbedding):
+        return matrix.linear
+    return Linear(name, rows, columns, FORMAT, matrix)

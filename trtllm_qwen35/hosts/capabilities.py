@@ -26,10 +26,7 @@ class HostCapabilities:
     """
 
     release: Release | None
-    """The release is None where no host is installed or named.
-
-    The capabilities are then those of `ASSUMED_RELEASE`.
-    """
+    """With no host installed or named, this is None, and the rest describes `ASSUMED_RELEASE`."""
     qwen3_next: bool = _since("1.2.0rc1", "modeling_qwen3_next.py at 1.2.0rc1")
     """The host has the layers that our Qwen3.5 runs on."""
     native: bool = _since("1.3.0rc9", "PR 12242")

@@ -105,8 +105,7 @@ def wrap_instance(instance: Any, name: str, wrapper: Wrapper) -> None:
     """`wrapper` gets the class's own method, bound. So a second call replaces the first one's wrapper."""
     method = name.rpartition(".")[2]
     if hasattr(type(instance), method):
-        setattr(
-            instance, method, functools.partial(wrapper, getattr(type(instance), method).__get__(instance))
-        )
+        original = getattr(type(instance), method).__get__(instance)
+        setattr(instance, method, functools.partial(wrapper, original))
     elif _is_needed(BY_NAME[name]):
         raise _unsupported(BY_NAME[name])

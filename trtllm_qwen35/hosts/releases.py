@@ -50,9 +50,8 @@ class Since:
 
     @classmethod
     def of(cls, release: str | None, source: str, *, earliest: str = "") -> "Since":
-        return cls(
-            Release.parse(release) if release else None, source, Release.parse(earliest or release or "")
-        )
+        first = Release.parse(earliest or release or "")
+        return cls(Release.parse(release) if release else None, source, first)
 
     def holds(self, release: Release) -> bool | None:
         """Whether `release` has the capability, or None if that is not known."""

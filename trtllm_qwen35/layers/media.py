@@ -168,9 +168,8 @@ def prepare_prompt(
         kind = "image" if pieces[index] == PLACEHOLDERS["image"] else "video"
         patches, stamps = (_image if kind == "image" else _video)(next(queues[kind]), config)
         frame = (patches.shape[1] // merge, patches.shape[2] // merge)
-        pieces[index] = "".join(
-            stamp + VISION_START + PADS[kind] * math.prod(frame) + VISION_END for stamp in stamps
-        )
+        placeholder = VISION_START + PADS[kind] * math.prod(frame) + VISION_END
+        pieces[index] = "".join(stamp + placeholder for stamp in stamps)
         items.append(patches)
         frames += [frame] * len(stamps)
     token_ids = list(encode("".join(pieces)))

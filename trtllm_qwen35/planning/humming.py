@@ -67,9 +67,8 @@ def gemm_specs(module: ModuleSpec) -> tuple[GemmSpec, ...]:
     fused, *down = module.matrices
     if not down:
         return (_gemm_spec(module.parts, *fused, 0),)
-    return _gemm_spec(module.parts[:2], *fused, module.copies), _gemm_spec(
-        module.parts[2:3], *down[0], module.copies
-    )
+    gate_up = _gemm_spec(module.parts[:2], *fused, module.copies)
+    return gate_up, _gemm_spec(module.parts[2:3], *down[0], module.copies)
 
 
 def _takes_shape(gemm_spec: GemmSpec) -> bool:

@@ -17,10 +17,7 @@ class Memory:
     kv_per_token: int
     gpu_bytes: int | None
     workspace_per_sequence: int = 0
-    """The workspace of a step with prompts and decodes.
-
-    The host doesn't see it when it sizes the KV cache.
-    """
+    """A step with prompts and decodes needs this. The host doesn't see it when it sizes the KV cache."""
     step: int = 0
     """The activations of a step of `max_num_tokens`, which the host leaves room for."""
     image_workspace: int = 0
@@ -62,9 +59,8 @@ class Memory:
         if self.free is None:
             return None
         after_state = max(self.free - batch_size * self.state_per_sequence, 0)
-        return int(after_state * min(fraction, self.largest_fraction(batch_size))) // max(
-            self.kv_per_token, 1
-        )
+        cache_bytes = int(after_state * min(fraction, self.largest_fraction(batch_size)))
+        return cache_bytes // max(self.kv_per_token, 1)
 
     def largest_batch(self) -> int | None:
         """Returns the largest batch that leaves a KV cache of `SHORT_CONTEXT` tokens."""

@@ -127,17 +127,12 @@ def group_modules(
         elif fuses and leaf in _FUSED_PARTS:
             continue
         else:
-            style = _SINGLE.get(
-                leaf, ParallelStyle.COLUMN if leaf in _FUSED_PARTS else ParallelStyle.REPLICATED
-            )
+            usual = ParallelStyle.COLUMN if leaf in _FUSED_PARTS else ParallelStyle.REPLICATED
+            style = _SINGLE.get(leaf, usual)
             parts = (linear,)
         shapes = tuple(_local_shape(checkpoint, style, part, options.head_ranks) for part in parts)
         yield ModuleSpec(name, style, parts, shapes)
     for name, parts in tensors.experts.items():
-        shapes = tuple(
-            _local_shape(checkpoint, ParallelStyle.EXPERTS, part, options.expert_tp_size)
-            for part in parts[:3]
-        )
-        yield ModuleSpec(
-            name, ParallelStyle.EXPERTS, parts, shapes, checkpoint.config.num_experts // options.ep_size
-        )
+        ranks, copies = options.expert_tp_size, checkpoint.config.num_experts // options.ep_size
+        shapes = tuple(_local_shape(checkpoint, ParallelStyle.EXPERTS, part, ranks) for part in parts[:3])
+        yield ModuleSpec(name, ParallelStyle.EXPERTS, parts, shapes, copies)

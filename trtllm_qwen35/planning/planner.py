@@ -33,11 +33,8 @@ def with_scales(module: ModuleSpec, read: Callable[[TensorInfo], float]) -> Modu
 
 def _fold_up_into_down(modules: dict[str, ModuleSpec]) -> None:
     """An MLP is linear in `up`, so its factor can move to `down_proj`'s scale, where it is free."""
-    for gate_up in [
-        module
-        for module in modules.values()
-        if module.style is ParallelStyle.GATE_UP and module.output_factors
-    ]:
+    gate_ups = (module for module in modules.values() if module.style is ParallelStyle.GATE_UP)
+    for gate_up in [module for module in gate_ups if module.output_factors]:
         down = modules[gate_up.name.replace("gate_up_proj", "down_proj")]
         if down.weight_scale is not None:
             factor = gate_up.output_factors[1]

@@ -41,14 +41,12 @@ class StateSpec:
     @property
     def nbytes(self) -> int:
         """The size of the whole state. A native host also has state types of one byte per value."""
-        return self.conv_bytes + self.layers * math.prod(self.recurrent_shape) * DTYPE_BYTES.get(
-            self.dtype, 1
-        )
+        values = self.layers * math.prod(self.recurrent_shape)
+        return self.conv_bytes + values * DTYPE_BYTES.get(self.dtype, 1)
 
     @property
     def update_bytes(self) -> int:
         """The size of what one token writes to the state: its keys, its values, and `g` and `beta`."""
         values = self.key_heads * self.key_dim + self.value_heads * self.value_dim
-        return self.layers * (
-            values * DTYPE_BYTES[self.conv_dtype] + 2 * self.value_heads * DTYPE_BYTES["float32"]
-        )
+        gate_bytes = 2 * self.value_heads * DTYPE_BYTES["float32"]
+        return self.layers * (values * DTYPE_BYTES[self.conv_dtype] + gate_bytes)

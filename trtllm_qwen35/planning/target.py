@@ -44,9 +44,8 @@ def _variable(switch: str) -> str:
 
 def _gibibytes(variable: str, value: str) -> float:
     if not re.fullmatch(r"\d{1,4}(\.\d+)?", value):
-        raise refusal(
-            "option-invalid", f"{variable} is {value!r}", f"set {variable} to a number of GiB, such as 8"
-        )
+        message = f"{variable} is {value!r}"
+        raise refusal("option-invalid", message, f"set {variable} to a number of GiB, such as 8")
     return float(value)
 
 

@@ -72,9 +72,8 @@ def _json_grammars(schema: Json, limits: bool) -> list[str]:
             return definitions | {"const": name}
         if part.get("propertyNames") == {"type": "string"}:  # With this it would ignore the values' schema.
             part = {key: value for key, value in part.items() if key != "propertyNames"}
-        if unlisted := [
-            name for name in as_list(part.get("required")) if name not in part.get("properties", ())
-        ]:
+        unlisted = [name for name in as_list(part.get("required")) if name not in part.get("properties", ())]
+        if unlisted:
             return part | {"properties": part.get("properties", {}) | {name: {} for name in unlisted}}
         return part
 
@@ -110,10 +109,8 @@ def _expanded(format_: Any, limits: bool) -> Any:
             return format_["unlimited"]
         case "json_schema":
             grammars = _json_grammars(format_["json_schema"], limits)
-            return {
-                "type": "or",
-                "elements": [{"type": "grammar", "grammar": grammar} for grammar in grammars],
-            }
+            elements = [{"type": "grammar", "grammar": grammar} for grammar in grammars]
+            return {"type": "or", "elements": elements}
     return {key: _expanded(value, limits) for key, value in format_.items()}
 
 

@@ -82,9 +82,8 @@ def keywords_not_enforced(schema: Any) -> Iterator[str]:
         yield from (f"{key} beside properties" for key in ("anyOf", "oneOf") if key in schema)
     if schema.get("pattern"):
         yield from (f"{key} beside pattern" for key in LENGTHS if schema.get(key))
-    if schema.get("propertyNames", _STRING) != _STRING and isinstance(
-        schema.get("additionalProperties"), dict
-    ):
+    limits_names = schema.get("propertyNames", _STRING) != _STRING
+    if limits_names and isinstance(schema.get("additionalProperties"), dict):
         yield "propertyNames beside additionalProperties"
     maps = [schema[key] for key in _MAPS_OF_SCHEMAS if isinstance(schema.get(key), dict)]
     inner = [part for key in _SCHEMAS for part in as_list(schema.get(key))]

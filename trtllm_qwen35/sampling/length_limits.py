@@ -55,9 +55,8 @@ class LengthLimits:
         self._longest = int(self._tokens.lengths.max())
 
     def accept(self, token: int) -> bool:
-        return token in self._vocabulary.stop_tokens or self._matcher.accept_string(
-            self._vocabulary.bytes_of(token)
-        )
+        is_stop = token in self._vocabulary.stop_tokens
+        return is_stop or self._matcher.accept_string(self._vocabulary.bytes_of(token))
 
     def rollback(self, tokens: list[int]) -> None:
         self._matcher.rollback(sum(token not in self._vocabulary.stop_tokens for token in tokens))

@@ -59,15 +59,13 @@ class Sampling:
 
     @property
     def is_constrained(self) -> bool:
-        return bool(
-            self.grammar or self.thinking_budget is not None or (self.min_tokens and self.stop_tokens)
-        )
+        holds_back_stops = self.min_tokens and self.stop_tokens
+        return bool(self.grammar or self.thinking_budget is not None or holds_back_stops)
 
     @property
     def is_plain_argmax(self) -> bool:
-        return (
-            self.is_greedy and not self.adjusts_logits and not self.is_constrained and self.logprobs is None
-        )
+        needs_more = self.adjusts_logits or self.is_constrained or self.logprobs is not None
+        return self.is_greedy and not needs_more
 
 
 GREEDY = Sampling(temperature=0, seed=0)

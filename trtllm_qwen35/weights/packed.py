@@ -85,10 +85,8 @@ class ExpertShard(NamedTuple):
         return module.parts[start : start + 3]
 
     def of(self, gate: Operands, up: Operands, down: Operands) -> tuple[Operands, Operands]:
-        return (
-            _shard([gate, up], self.tp_rank, self.tp_size, by_columns=False),
-            _shard([down], self.tp_rank, self.tp_size, by_columns=True),
-        )
+        gate_up = _shard([gate, up], self.tp_rank, self.tp_size, by_columns=False)
+        return gate_up, _shard([down], self.tp_rank, self.tp_size, by_columns=True)
 
 
 def packed_expert(
@@ -101,9 +99,8 @@ def packed_expert(
     gate_up_rows, down_rows = shard.of(*(_regrouped(part, gemm_spec, reader) for part, gemm_spec in pairs))
     gate, up, down = (p.factor(reader.scalar(p.tensor_scale)) if p.tensor_scale else 1.0 for p in parts)
     # A GEMM has one scale. An expert is linear in `up`, so the difference moves to `down`.
-    return PackedWeight(PackedRows(**gate_up_rows), gate), PackedWeight(
-        PackedRows(**down_rows), down * up / gate
-    )
+    gate_up = PackedWeight(PackedRows(**gate_up_rows), gate)
+    return gate_up, PackedWeight(PackedRows(**down_rows), down * up / gate)
 
 
 def decoded_expert(

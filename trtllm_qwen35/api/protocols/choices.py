@@ -93,11 +93,8 @@ class Choices(Exchange):
     chunk_object: str
 
     def __init__(self, service: Service, request: ChoicesFields, id_prefix: str) -> None:
-        self._service, self._options, self._wants_ids = (
-            service,
-            request.stream_options,
-            request.return_token_ids,
-        )
+        self._service, self._options = service, request.stream_options
+        self._wants_ids = request.return_token_ids
         self._heading = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -122,10 +119,8 @@ class Choices(Exchange):
         choice["index"], choice["finish_reason"] = delta.reply, delta.ending and delta.ending.reason
         if delta.ending:
             self._reasoning_tokens += delta.ending.reasoning_tokens
-            choice |= {
-                "stop_reason": delta.ending.stop,
-                "avg_decoded_tokens_per_iter": delta.ending.tokens_per_step,
-            }
+            choice["stop_reason"] = delta.ending.stop
+            choice["avg_decoded_tokens_per_iter"] = delta.ending.tokens_per_step
         if self._wants_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
         return choice

@@ -34,18 +34,16 @@ class Completion(Choices):
     def __init__(self, service: Service, request: CompletionRequest) -> None:
         super().__init__(service, request, "cmpl")
         if request.echo and request.logprobs is not None:
-            raise BadRequest(
-                "echo", "this server gives no logprobs for the prompt; leave out echo or logprobs"
-            )
+            message = "this server gives no logprobs for the prompt; leave out echo or logprobs"
+            raise BadRequest("echo", message)
         given: Any = request.prompt
         batch = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
         if len(batch) * request.n > _MOST_REPLIES:
             raise BadRequest("prompt", f"a request may ask for {_MOST_REPLIES} replies at most")
         prompts = [service.prompts.tokenized(one, request, "prompt") for one in batch]
         replies = Replies(request.max_tokens, request.n, request.logprobs)
-        self.job = service.prompts.completion_job(
-            request, prompts, replies, request.response_format.output_format()
-        )
+        output_format = request.response_format.output_format()
+        self.job = service.prompts.completion_job(request, prompts, replies, output_format)
         self._request, self._wants_ids = request, request.return_token_ids or not request.detokenize
         self._offsets = [0] * len(self.job.generations)
         self._echoes = [""] * len(batch)

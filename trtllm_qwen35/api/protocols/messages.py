@@ -47,9 +47,8 @@ class Messages(Blocks):
     form = MessagesRequest
 
     def __init__(self, service: Service, request: MessagesRequest) -> None:
-        self.job = service.prompts.conversation_job(
-            request, request.conversation(), Replies(request.max_tokens)
-        )
+        replies = Replies(request.max_tokens)
+        self.job = service.prompts.conversation_job(request, request.conversation(), replies)
         self._id, self.blocks = uuid.uuid4().hex, []
         self._heading = {
             "id": f"msg_{self._id}",
@@ -94,28 +93,19 @@ class Messages(Blocks):
 
     def _ended(self, last: Delta) -> Iterator[Json]:
         assert last.ending
-        yield {
-            "type": "message_delta",
-            "delta": _stop(last.ending),
-            "usage": self._usage(last, last.ending.tokens),
-        }
+        usage = self._usage(last, last.ending.tokens)
+        yield {"type": "message_delta", "delta": _stop(last.ending), "usage": usage}
         yield {"type": "message_stop"}
 
     def _body(self, last: Delta) -> Json:
         assert last.ending
-        content, usage = (
-            [self._content(block) for block in self.blocks],
-            self._usage(last, last.ending.tokens),
-        )
+        content = [self._content(block) for block in self.blocks]
+        usage = self._usage(last, last.ending.tokens)
         return self._heading | {"content": content, "usage": usage} | _stop(last.ending)
 
     def opening(self, first: Delta) -> Iterator[str]:
-        empty: Json = {
-            "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": self._usage(first, 0),
-        }
+        usage = self._usage(first, 0)
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield self._event({"type": "message_start", "message": self._heading | empty})
 
     def error_events(self, error: ApiError) -> Iterator[str]:

@@ -46,9 +46,8 @@ def _parts(content: list[ContentBlock] | str) -> list[str | Media]:
         elif block.type == "image":
             if (source := block.source) is None:
                 raise BadRequest("messages", "an image has no source")
-            parts.append(
-                Media("image", source.url if source.type == "url" else f"data:;base64,{source.data}")
-            )
+            url = source.url if source.type == "url" else f"data:;base64,{source.data}"
+            parts.append(Media("image", url))
     return parts
 
 

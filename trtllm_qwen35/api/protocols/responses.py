@@ -35,9 +35,8 @@ def _earlier_messages(service: Service, id_: str | None) -> list[Message]:
         return []
     if stored := service.responses.get(id_):
         return list(stored.messages)
-    raise BadRequest(
-        "previous_response_id", "no such response is stored; send the whole conversation as input"
-    )
+    message = "no such response is stored; send the whole conversation as input"
+    raise BadRequest("previous_response_id", message)
 
 
 class Response(Blocks):
@@ -47,9 +46,8 @@ class Response(Blocks):
         self._messages = _earlier_messages(service, request.previous_response_id)
         request.add_input(self._messages)
         self._wants_logprobs = bool(request.top_logprobs) or LOGPROBS in request.include
-        replies = Replies(
-            request.max_output_tokens, logprobs=request.top_logprobs if self._wants_logprobs else None
-        )
+        logprobs = request.top_logprobs if self._wants_logprobs else None
+        replies = Replies(request.max_output_tokens, logprobs=logprobs)
         self.job = service.prompts.conversation_job(request, request.conversation_of(self._messages), replies)
         self._service, self._id, self._numbers = service, uuid.uuid4().hex, itertools.count()
         self._stores = request.store and service.responses.is_on
@@ -71,10 +69,8 @@ class Response(Blocks):
         return {"item_id": f"item_{self._id}_{block.index}", "output_index": block.index, "content_index": 0}
 
     def _item(self, block: Block) -> Json:
-        item: Json = {
-            "id": self._place(block)["item_id"],
-            "status": "incomplete" if block.is_cut_short else "completed",
-        }
+        status = "incomplete" if block.is_cut_short else "completed"
+        item: Json = {"id": self._place(block)["item_id"], "status": status}
         if block.kind is Kind.CALL:
             call = {"call_id": f"call_{self._id}_{block.index}", "arguments": block.text}
             return item | {"type": "function_call"} | call | self._namespaced(block.name)
@@ -127,9 +123,8 @@ class Response(Blocks):
         status: Json = {"status": "completed"}
         if last.ending.reason == "length":
             status = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        body = (
-            self._heading | status | {"output": [self._item(block) for block in self.blocks], "usage": usage}
-        )
+        output = [self._item(block) for block in self.blocks]
+        body = self._heading | status | {"output": output, "usage": usage}
         if self._stores:
             self._store(body)
         return body

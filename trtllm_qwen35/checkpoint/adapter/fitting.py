@@ -67,17 +67,15 @@ def _with_replacements(base: Checkpoint, adapter: Adapter, folder: Path) -> Chec
     replacements, touched = dict(adapter.replacements), {*adapter.updates, *adapter.replacements}
     # In training, a tied head and embedding part ways as soon as PEFT wraps either, unless it is told not to.
     if base.config.tie_word_embeddings and _HEAD_WEIGHT not in replacements:
-        embedding_changed = (
-            touched & {EMBEDDING, EMBEDDING_MODULE} and not adapter.settings.ensure_weight_tying
-        )
+        stays_tied = adapter.settings.ensure_weight_tying
+        embedding_changed = touched & {EMBEDDING, EMBEDDING_MODULE} and not stays_tied
         if LM_HEAD in touched or embedding_changed:
             if isinstance(base.tensors.plain[EMBEDDING], QuantizedEmbedding):
                 message = "the adapter unties the base's embedding, which is quantized"
                 raise refusal("adapter-invalid", message, "pass the BF16 model as --base")
             saved_whole = replacements.get(EMBEDDING) if EMBEDDING_MODULE in adapter.updates else None
-            replacements[_HEAD_WEIGHT] = (saved_whole or base.tensors.plain[EMBEDDING])._replace(
-                name=_HEAD_WEIGHT
-            )
+            head = saved_whole or base.tensors.plain[EMBEDDING]
+            replacements[_HEAD_WEIGHT] = head._replace(name=_HEAD_WEIGHT)
     replaced = {_module_of(name) for name in replacements if not name.endswith(("bias", "A_log"))}
     kept = [
         tensor

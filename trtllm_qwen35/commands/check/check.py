@@ -45,10 +45,8 @@ def check(
         file = read_options(Path(config)) if config else OptionsFile()
         flags: dict[Key, object] = {("tensor_parallel_size",): tp_size}
         parsers = Parsers(reasoning_parser, tool_parser)
-        names_a_deployment = any((config, gpu, tp_size, trtllm, reasoning_parser, tool_parser))
-        request = ServingRequest(
-            path, backend, gpu, trtllm, file, flags, parsers, assumes_host=names_a_deployment
-        )
+        assumes_host = any((config, gpu, tp_size, trtllm, reasoning_parser, tool_parser))
+        request = ServingRequest(path, backend, gpu, trtllm, file, flags, parsers, assumes_host=assumes_host)
         with no_collection():
             return _report(request, strict)
     except Qwen35Error as refused:

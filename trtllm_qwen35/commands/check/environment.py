@@ -46,17 +46,15 @@ def _ask_the_host() -> tuple[list[list[str]], list[str], str]:
 
 def _adapter_findings(rows: list[list[str]], lacking: list[str], failure: str) -> Iterator[Finding]:
     if lacking:
-        yield warning(
-            "host-unsupported", f"TensorRT-LLM lacks {', '.join(lacking)}, which we patch", HOST_FIX
-        )
+        message = f"TensorRT-LLM lacks {', '.join(lacking)}, which we patch"
+        yield warning("host-unsupported", message, HOST_FIX)
     if failure:
         fix = "run `python -c 'import tensorrt_llm'` for the traceback, and install its own pinned packages"
         yield error("host-import", f"TensorRT-LLM can't be imported: {failure}", fix)
     for name, state, detail in rows:
         if state == State.CANNOT_ADAPT.value:
-            yield warning(
-                "adapter-failed", f"{name}: {detail}", "install the Transformers that the host pins"
-            )
+            message = f"{name}: {detail}"
+            yield warning("adapter-failed", message, "install the Transformers that the host pins")
 
 
 def check_environment(*, strict: bool) -> CheckReport:
@@ -66,10 +64,8 @@ def check_environment(*, strict: bool) -> CheckReport:
     findings = list(hook)
     if release:
         rows, lacking, failure = _ask_the_host()
-        findings += (
-            *installation.transformers_pair(host, transformers),
-            *_adapter_findings(rows, lacking, failure),
-        )
+        findings += installation.transformers_pair(host, transformers)
+        findings += _adapter_findings(rows, lacking, failure)
     else:
         rows = [[row.name, row.state.value, row.detail] for row in describe()]
         message = "TensorRT-LLM is not installed, so only llama.cpp and the embedded engine can serve"

@@ -19,9 +19,7 @@ class CheckReport:
     strict: bool = False
 
     def __post_init__(self) -> None:
-        gravest_first = sorted(
-            dict.fromkeys(self.findings), key=lambda finding: _ORDER.index(finding.severity)
-        )
+        gravest_first = sorted(dict.fromkeys(self.findings), key=lambda one: _ORDER.index(one.severity))
         object.__setattr__(self, "findings", tuple(gravest_first))
 
     def _count(self, severity: Severity) -> int:

@@ -64,9 +64,8 @@ def summarize(deployment: Deployment) -> tuple[tuple[tuple[str, str], ...], dict
         "state": f"{size(needs.state_per_sequence)} a sequence in {plan.state.dtype}",
         "KV cache": f"{size(needs.kv_per_token)} a token in {capacity.kv_dtype}",
     }
-    lines |= {
-        name: f"{lines[name]}; {more}" if name in lines else more for name, more in capacity.lines.items()
-    }
+    for name, more in capacity.lines.items():
+        lines[name] = f"{lines[name]}; {more}" if name in lines else more
     figures = {
         "architecture": checkpoint.architecture,
         "bytes_by_format": {kind.name: count for kind, count in stored.items()},

@@ -78,11 +78,8 @@ def _changes_no_tensor(checkpoint: Checkpoint, entries: list[Entry]) -> bool:
     stored = {(t.name, t.dtype, t.shape) for t in read_headers(checkpoint.folder)}
     written = {(e.name, e.dtype, e.shape) for e in entries} | {(t.name, t.dtype, t.shape) for t in scales}
     are_copies = all(e.action is Action.COPY and e.source.name == e.name for e in entries)
-    return (
-        are_copies
-        and written == stored
-        and all(file.parent == checkpoint.folder for file in checkpoint.shards)
-    )
+    are_beside = all(file.parent == checkpoint.folder for file in checkpoint.shards)
+    return are_copies and written == stored and are_beside
 
 
 def _linked_name(file: Path, shards: Sequence[Path]) -> str:
@@ -147,11 +144,9 @@ def write_converted(
 
     findings += changes(selection, links=bool(linked))
     if linked:
-        kind = (
-            f"symbolic links, so keep {checkpoint.folder}"
-            if symbolic
-            else "hard links, and take no more space"
-        )
+        kind = "hard links, and take no more space"
+        if symbolic:
+            kind = f"symbolic links, so keep {checkpoint.folder}"
         findings.append(note("converted", f"only metadata had to change: the weights are {kind}"))
     if left:
         findings.append(note("not-converted", f"not copied: {first_few(left)}"))

@@ -61,9 +61,8 @@ def _config(selection: Selection, raw: Json) -> Json:
     if not selection.nested:
         return text | {"architectures": [f"{family}ForCausalLM"]}
     # Native hosts take `language_model_only: false` for the mark of another model, Qwen-Image-Bench.
-    outer = _without(
-        raw, (*_REPLACED, *_ROPE, "language_model_only", *(text if text_section(raw) is raw else ()))
-    )
+    moved_inside = text if text_section(raw) is raw else ()
+    outer = _without(raw, (*_REPLACED, *_ROPE, "language_model_only", *moved_inside))
     vision = _without(raw["vision_config"], _REPLACED) | {"dtype": selection.dtype}
     return outer | {
         "architectures": [f"{family}ForConditionalGeneration"],
@@ -93,9 +92,8 @@ def written_files(selection: Selection, raw_config: Json) -> dict[str, bytes]:
     inline, separate = quantization_metadata(selection, raw_config)
     if separate:
         files[metadata.FILE] = separate
-    files["config.json"] = _config(selection, raw_config) | (
-        {"quantization_config": inline} if inline else {}
-    )
+    quantization = {"quantization_config": inline} if inline else {}
+    files["config.json"] = _config(selection, raw_config) | quantization
     template = checkpoint.folder / TEMPLATE_FILE  # It is written anew to drop a byte-order mark.
     texts = {TEMPLATE_FILE: read_template_file(template).encode()} if template.is_file() else {}
     return texts | {name: as_bytes(content) for name, content in files.items()}

@@ -57,9 +57,8 @@ def _entry(name: str, tensor: TensorInfo, dtype: str = "", shape: tuple[int, ...
 def _unquantized(selection: Selection, name: str, tensor: TensorInfo) -> Entry:
     if isinstance(tensor, QuantizedEmbedding):
         return Entry(name, _DTYPE_CODES[selection.dtype], tensor.shape, Action.DECODE, tensor.linear)
-    casts = (
-        selection.casts and tensor.dtype in FLOATS and not (tensor.dtype == "F32" and name.endswith(_PRECISE))
-    )
+    stays_precise = tensor.dtype == "F32" and name.endswith(_PRECISE)
+    casts = selection.casts and tensor.dtype in FLOATS and not stays_precise
     return _entry(name, tensor, _DTYPE_CODES[selection.dtype] if casts else "")
 
 
@@ -85,15 +84,11 @@ def _for_native_host(selection: Selection, name: str, linear: Linear) -> Iterato
 
 def _of_linear(selection: Selection, linear: Linear) -> Iterator[Entry]:
     name = standard(linear.name, nested=selection.nested)
-    if linear.name in selection.decoded:
+    folds_smoothing = linear.format is PLAIN and linear.pre_quant_scale and selection.casts
+    if linear.name in selection.decoded or folds_smoothing:
         shape = (linear.rows, linear.columns)
         yield Entry(f"{name}.weight", _DTYPE_CODES[selection.dtype], shape, Action.DECODE, linear)
     elif linear.format is PLAIN:
-        if linear.pre_quant_scale and selection.casts:
-            yield Entry(
-                f"{name}.weight", _DTYPE_CODES[selection.dtype], linear.weight.shape, Action.DECODE, linear
-            )
-            return
         yield _unquantized(selection, f"{name}.weight", linear.weight)
         if linear.pre_quant_scale:
             yield _entry(f"{name}.pre_quant_scale", linear.pre_quant_scale)

@@ -116,11 +116,8 @@ def _compressed(selection: Selection, saved: Json) -> Json:
     schemes: dict[tuple[str, str, int | None], str] = {}
 
     def describe(linear: Linear) -> str:
-        key = (
-            linear.name.partition(_EXPERTS)[0],
-            selection.labels[linear.name],
-            _group_size(selection, linear),
-        )
+        layer = linear.name.partition(_EXPERTS)[0]
+        key = layer, selection.labels[linear.name], _group_size(selection, linear)
         if key not in schemes:
             schemes[key] = json.dumps(_compressed_scheme(selection, linear), sort_keys=True)
         return schemes[key]

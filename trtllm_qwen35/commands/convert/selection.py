@@ -126,18 +126,16 @@ def changes(selection: Selection, *, links: bool) -> Iterator[Finding]:
         modules = first_few(patterns_of(names), 6)
         yield note("dequantized", f"dequantized to {selection.dtype}: {modules}; {reason}")
     if isinstance(checkpoint.tensors.plain[EMBEDDING], QuantizedEmbedding):
-        yield note(
-            "dequantized", f"dequantized to {selection.dtype}: the embedding; no engine runs it packed"
-        )
+        message = f"dequantized to {selection.dtype}: the embedding; no engine runs it packed"
+        yield note("dequantized", message)
     if selection.filled:
         message = (
             f"{first_few(selection.filled, 2)} had no activation scale, and got the largest of their layer"
         )
         yield note("scale-filled", message)
     if selection.loader.is_strict and selection.casts and checkpoint.tensors.plain[EMBEDDING].dtype == "F32":
-        yield note(
-            "converted", f"float32 weights are rounded to {selection.dtype}, as the host's kernels need"
-        )
+        message = f"float32 weights are rounded to {selection.dtype}, as the host's kernels need"
+        yield note("converted", message)
     written = {*selection.plain, *(linear.name for linear in selection.linears)}
     for group in () if links else checkpoint.tensors.extras.values():
         left = {n: t for n, t in group.items() if n not in written and n.rpartition(".")[0] not in written}

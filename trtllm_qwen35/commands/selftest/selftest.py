@@ -129,12 +129,8 @@ def _small_options(splits_prompts: bool) -> Json:
     if not needs_our_model(probe_host()):
         cache["enable_block_reuse"] = False
     steps = {"max_num_tokens": _CHUNK, "enable_chunked_prefill": True} if splits_prompts else {}
-    return {
-        "max_batch_size": 4,
-        "max_seq_len": _CONTEXT,
-        "max_num_tokens": _CONTEXT,
-        "kv_cache_config": cache,
-    } | steps
+    sizes = {"max_batch_size": 4, "max_seq_len": _CONTEXT, "max_num_tokens": _CONTEXT}
+    return {**sizes, "kv_cache_config": cache, **steps}
 
 
 def _check_host(backend: Backend, settings: Json, timeout: float, is_fused: bool = True) -> Outcome:
@@ -157,15 +153,12 @@ def _check_embedded(timeout: float) -> Outcome:
     try:
         require_packages()
     except Qwen35Error as refused:
-        skipped = note(
-            "not-checked", f"no server was tested: {refused.findings[0].message}", refused.findings[0].fix
-        )
+        cause = refused.findings[0]
+        skipped = note("not-checked", f"no server was tested: {cause.message}", cause.fix)
     else:
         return _check_server([sys.executable, "-m", "trtllm_qwen35", "serve", str(EXAMPLE_MODEL)], timeout)
-    model, prompter = (
-        load_model(EXAMPLE_MODEL, device=best_device()),
-        Prompter(cached_checkpoint(EXAMPLE_MODEL)),
-    )
+    model = load_model(EXAMPLE_MODEL, device=best_device())
+    prompter = Prompter(cached_checkpoint(EXAMPLE_MODEL))
     lines, findings = _check_answers(lambda prompt: greedy_reply(model, prompter, prompt, MAX_TOKENS)[0])
     return [*lines, "in this process, with no server and no smoke test"], [*findings, skipped]
 
@@ -194,19 +187,14 @@ def _runs() -> Iterator[tuple[str, Callable[[float], Outcome]]]:
     if host_folder() is None:
         yield "embedded engine", _check_embedded
         return
-    yield "pytorch backend", functools.partial(_check_host, Backend.PYTORCH, _small_options(True))
+    on_pytorch, options = functools.partial(_check_host, Backend.PYTORCH), _small_options(True)
+    yield "pytorch backend", functools.partial(on_pytorch, options)
     host = probe_host()
     if needs_our_model(host):
-        yield (
-            "pytorch, unfused",
-            functools.partial(_check_host, Backend.PYTORCH, _small_options(True), is_fused=False),
-        )
+        yield "pytorch, unfused", functools.partial(on_pytorch, options, is_fused=False)
     if host.mtp or needs_our_model(host):
         speculation = {SPECULATION: {"decoding_type": "MTP", host.mtp_length_key: _DRAFT_TOKENS}}
-        yield (
-            "pytorch with MTP",
-            functools.partial(_check_host, Backend.PYTORCH, _small_options(True) | speculation),
-        )
+        yield "pytorch with MTP", functools.partial(on_pytorch, options | speculation)
     if has_autodeploy():  # Not every release of it can split a prompt.
         yield "_autodeploy backend", functools.partial(_check_host, Backend.AUTODEPLOY, _small_options(False))
 

@@ -82,16 +82,10 @@ class Scorer:
 
     def _scored(self, samples: Sequence[Sample], arithmetic: Arithmetic | None = None) -> list[Scored]:
         if arithmetic not in self._scores:
-            logger.info(
-                "scoring %d replies on the CPU, with %s",
-                len(self._samples),
-                "no rounding" if arithmetic is None else arithmetic,
-            )
-            model = (
-                Reference(self.checkpoint)
-                if arithmetic is None
-                else RoundedReference(self.checkpoint, arithmetic)
-            )
+            what = "no rounding" if arithmetic is None else arithmetic
+            logger.info("scoring %d replies on the CPU, with %s", len(self._samples), what)
+            checkpoint = self.checkpoint
+            model = Reference(checkpoint) if arithmetic is None else RoundedReference(checkpoint, arithmetic)
             self._scores[arithmetic] = {one.sample: one for one in score(model, self._samples, self.prompter)}
         return [self._scores[arithmetic][sample] for sample in samples]
 
@@ -102,9 +96,8 @@ class Scorer:
             return errors - logprob_errors(self._scored(samples, arithmetic))
 
         def limit(arithmetic: Arithmetic) -> float:
-            return (
-                self._tolerance * logprob_margin(arithmetic) * float(rounding_errors(arithmetic).abs().mean())
-            )
+            honest_error = float(rounding_errors(arithmetic).abs().mean())
+            return self._tolerance * logprob_margin(arithmetic) * honest_error
 
         for arithmetic in (Arithmetic.SIXTEEN_BIT, self.allowed):
             if errors.abs().mean() <= limit(arithmetic):
@@ -118,16 +111,13 @@ class Scorer:
 
     def _gap_limits(self, samples: Sequence[Sample], arithmetic: Arithmetic) -> tuple[GapLimits, bool]:
         usual = GAP_LIMITS[fewest_bits(arithmetic, self.checkpoint)]
-        limits, replies = (
-            GapLimits(*(self._tolerance * limit for limit in astuple(usual))),
-            self._scored(samples),
-        )
+        limits = GapLimits(*(self._tolerance * limit for limit in astuple(usual)))
+        replies = self._scored(samples)
         if limits.allow(gaps := all_gaps(replies)) or not limits.widened([math.inf]).allow(gaps):
             return limits, False
         # Tokens alone can't show whether the KV cache is quantized.
-        return limits.widened(
-            gaps_of_rounding(self._scored(samples, arithmetic | Arithmetic.KV_CACHE), replies)
-        ), True
+        rounded = self._scored(samples, arithmetic | Arithmetic.KV_CACHE)
+        return limits.widened(gaps_of_rounding(rounded, replies)), True
 
     def _objection_to_tokens(self, replies: Sequence[Scored], limits: GapLimits) -> str:
         if limits.allow(gaps := all_gaps(replies)):
@@ -155,13 +145,11 @@ class Scorer:
             elif seeks_bias and arithmetic.rounds_activations:
                 logger.info("looking for a fault among the errors of %s", arithmetic)
                 every = [*samples, *(further or ())]
-                bias = find_bias(
-                    self.checkpoint, self.prompter, self._scored(every), self._scored(every, arithmetic)
-                )
+                exact, rounded = self._scored(every), self._scored(every, arithmetic)
+                bias = find_bias(self.checkpoint, self.prompter, exact, rounded)
                 smallest_fault = min(smallest_fault, self._tolerance * bias.smallest_fault)
-                objections.append(
-                    bias.objection if bias.significance >= self._tolerance * SIGNIFICANCE else ""
-                )
+                if bias.significance >= self._tolerance * SIGNIFICANCE:
+                    objections.append(bias.objection)
         elif GAP_LIMITS[16].allow(gaps):  # These tokens need no allowance.
             arithmetic = Arithmetic.SIXTEEN_BIT
         limits, was_widened = self._gap_limits(samples, arithmetic)
@@ -186,11 +174,8 @@ class Scorer:
             smallest_fault=_smallest_fault_in_tokens(replies, limits) if error is None else smallest_fault,
             cached_tokens=sum(sample.answer.cached_tokens for sample in samples),
         )
-        is_coarse = (
-            arithmetic.rounds_activations
-            and not 0 < (agreement.smallest_fault or 0) <= self._tolerance * LARGE_FAULT
-        )
+        is_sensitive = 0 < (agreement.smallest_fault or 0) <= self._tolerance * LARGE_FAULT
+        is_coarse = arithmetic.rounds_activations and not is_sensitive
         objection = "; ".join(filter(None, objections))
-        return Probe(
-            agreement, replies, limits, was_widened, objection, is_coarse and seeks_bias and not objection
-        )
+        is_in_doubt = is_coarse and seeks_bias and not objection
+        return Probe(agreement, replies, limits, was_widened, objection, is_in_doubt)

@@ -47,11 +47,8 @@ def _bits_under(arithmetic: Arithmetic, checkpoint: Checkpoint, linear: Linear) 
     if Arithmetic.W4A4 in arithmetic and linear.format is NVFP4 and linear.columns % nvfp4.GROUP == 0:
         return 4
     bits = activation_bits(checkpoint, linear)
-    return (
-        bits
-        if Arithmetic.ACTIVATIONS in arithmetic or (Arithmetic.EIGHT_BIT in arithmetic and bits == 8)
-        else 16
-    )
+    is_rounded = Arithmetic.ACTIVATIONS in arithmetic or (Arithmetic.EIGHT_BIT in arithmetic and bits == 8)
+    return bits if is_rounded else 16
 
 
 def fewest_bits(arithmetic: Arithmetic, checkpoint: Checkpoint) -> int:
@@ -69,9 +66,8 @@ def declared_arithmetic(checkpoint: Checkpoint, w4a4: bool) -> Arithmetic:
 
 
 def stated_arithmetic(stated: Rounding) -> Arithmetic:
-    activations = {8: Arithmetic.EIGHT_BIT, 4: Arithmetic.ACTIVATIONS}.get(
-        stated.activation_bits, Arithmetic.SIXTEEN_BIT
-    )
+    by_bits = {8: Arithmetic.EIGHT_BIT, 4: Arithmetic.ACTIVATIONS}
+    activations = by_bits.get(stated.activation_bits, Arithmetic.SIXTEEN_BIT)
     if stated.w4a4 and stated.activation_bits == 4:
         activations |= Arithmetic.W4A4
     return activations | Arithmetic.KV_CACHE if stated.kv_cache_bits < 16 else activations

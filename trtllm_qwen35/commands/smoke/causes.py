@@ -138,9 +138,8 @@ def _reduction_faults(layers: int) -> Iterator[Fault]:
         ("every full attention", r"\.o_proj"),
     ):
         model = functools.partial(LostReduction, projections=projections)
-        yield Fault(
-            f"the all-reduce after {place} is lost", "serve on one GPU, or with pipeline stages", model
-        )
+        fix = "serve on one GPU, or with pipeline stages"
+        yield Fault(f"the all-reduce after {place} is lost", fix, model)
 
 
 def _rope_faults() -> Iterator[Fault]:
@@ -153,12 +152,10 @@ def _rope_faults() -> Iterator[Fault]:
 
 def _scale_faults() -> Iterator[Fault]:
     fix = "look in its log for skipped scales, and try the copy that `trtllm-qwen35 convert` writes"
-    yield Fault(
-        "the weights' overall scales are ignored", fix, functools.partial(WrongScales, choose=lambda _: 1.0)
-    )
-    yield Fault(
-        "fused projections all take their largest scale", fix, functools.partial(WrongScales, choose=max)
-    )
+    ignored = functools.partial(WrongScales, choose=lambda _: 1.0)
+    yield Fault("the weights' overall scales are ignored", fix, ignored)
+    largest = functools.partial(WrongScales, choose=max)
+    yield Fault("fused projections all take their largest scale", fix, largest)
 
 
 def _order_faults() -> Iterator[Fault]:
@@ -176,10 +173,8 @@ def known_faults(checkpoint: Checkpoint) -> list[Fault]:
 
 
 def faults_of_long_prompts(chunks: Sequence[int]) -> list[Fault]:
-    description, fix = (
-        "the recurrent state is lost between chunks of {} tokens",
-        "enable_chunked_prefill: false",
-    )
+    description = "the recurrent state is lost between chunks of {} tokens"
+    fix = "enable_chunked_prefill: false"
     lost = (
         Fault(description.format(chunk), fix, functools.partial(LostState, chunk=chunk)) for chunk in chunks
     )
@@ -205,6 +200,5 @@ def likely_cause(
                 fits.append((remaining / misfit, fault))
     if fits:
         left, fault = min(fits, key=lambda fit: fit[0])
-        yield note(
-            "likely-cause", f"{fault.description}: that explains {1 - left:.0%} of the error", fault.fix
-        )
+        message = f"{fault.description}: that explains {1 - left:.0%} of the error"
+        yield note("likely-cause", message, fault.fix)

@@ -179,9 +179,8 @@ class Client:
             )
         except httpx.TimeoutException:
             message = f"the server had not answered after {self._timeout:g} seconds"
-            raise refusal(
-                "server-timeout", message, "see the server's log, or raise --timeout", place
-            ) from None
+            fix = "see the server's log, or raise --timeout"
+            raise refusal("server-timeout", message, fix, place) from None
         except (httpx.NetworkError, httpx.InvalidURL, UnicodeError) as cause:
             message = f"the connection failed: {self._excerpt(first_line(cause))}"
             fix = "check the address, and that the server has finished starting and is still running"

@@ -83,9 +83,8 @@ def _with_interval(
     """Returns a statistic and its 95% interval. It resamples runs, as neighbours are not independent."""
     given, generator = torch.tensor(values, dtype=torch.float64), torch.Generator().manual_seed(0)
     starts = torch.randint(len(given), (_RESAMPLES, len(given) // _RUN + 1, 1), generator=generator)
-    resampled = torch.stack(
-        [statistic(given[(runs + torch.arange(_RUN)).flatten() % len(given)]) for runs in starts]
-    )
+    draws = (given[(runs + torch.arange(_RUN)).flatten() % len(given)] for runs in starts)
+    resampled = torch.stack([statistic(draw) for draw in draws])
     return float(statistic(given)), (float(resampled.quantile(0.025)), float(resampled.quantile(0.975)))
 
 

@@ -54,22 +54,14 @@ def _users_text(prompter: Prompter, file: Path, findings: list[Finding]) -> list
         message = f"the text can't be read as UTF-8: {first_line(cause)}"
         raise refusal("option-invalid", message, "pass a text file that is saved as UTF-8", file) from cause
     if len(ids) < FEWEST_TOKENS:
-        raise refusal(
-            TOO_FEW_TOKENS,
-            f"the text has {len(ids)} tokens, which shows nothing",
-            "pass a page or more",
-            file,
-        )
+        message = f"the text has {len(ids)} tokens, which shows nothing"
+        raise refusal(TOO_FEW_TOKENS, message, "pass a page or more", file)
     if len(ids) > _MOST_TOKENS:
         findings.append(note("not-checked", f"only the text's first {_MOST_TOKENS} tokens were scored"))
-    sequences = [
-        ids[start : start + _SEQUENCE_TOKENS]
-        for start in range(0, min(len(ids), _MOST_TOKENS), _SEQUENCE_TOKENS)
-    ]
-    return [
-        sequences[start : start + _SEQUENCES_AT_ONCE]
-        for start in range(0, len(sequences), _SEQUENCES_AT_ONCE)
-    ]
+    starts = range(0, min(len(ids), _MOST_TOKENS), _SEQUENCE_TOKENS)
+    sequences = [ids[start : start + _SEQUENCE_TOKENS] for start in starts]
+    firsts = range(0, len(sequences), _SEQUENCES_AT_ONCE)
+    return [sequences[first : first + _SEQUENCES_AT_ONCE] for first in firsts]
 
 
 def _is_smoothed(export: Checkpoint, base: Checkpoint) -> bool:
@@ -96,26 +88,20 @@ def _objections(
             if f"{name}.".startswith(f"{module}.") and abs(gain - 1) > tolerance * _GAIN_LIMIT:
                 yield module, f"the weight of {name} is {gain:.3g} times the base's, so a scale is wrong"
         if found > tolerance * (_ERROR_MARGIN * explained[module] + _ERROR_FLOOR):
-            yield (
-                module,
-                f"its error is {found:.3f}, "
-                f"and plain rounding of the same weights gives {explained[module]:.3f}",
-            )
+            plainly = f"plain rounding of the same weights gives {explained[module]:.3f}"
+            yield module, f"its error is {found:.3f}, and {plainly}"
     kl, honest_kl = (sum(one.kl) / len(one.kl) for one in (figures, honest))
     if kl > tolerance * (_KL_MARGIN * honest_kl + _KL_FLOOR):
-        yield (
-            None,
-            f"the KL divergence is {kl:.4f}, and plain rounding of the same weights gives {honest_kl:.4f}",
-        )
+        plainly = f"plain rounding of the same weights gives {honest_kl:.4f}"
+        yield None, f"the KL divergence is {kl:.4f}, and {plainly}"
 
 
 def _require_finite(figures: Figures) -> None:
     values = (*figures.mean_errors().items(), (LM_HEAD, sum(figures.kl)))
     if broken := [name for name, value in values if not math.isfinite(value)]:
         message = f"the export or the base computes NaN or infinite values, first in {broken[0]}"
-        raise refusal(
-            "logits-not-finite", message, "export the checkpoint again: a weight or a scale is damaged"
-        )
+        fix = "export the checkpoint again: a weight or a scale is damaged"
+        raise refusal("logits-not-finite", message, fix)
 
 
 def comparison_of(figures: Figures, honest: Figures, parts_at: str | None) -> Comparison:
@@ -168,12 +154,10 @@ def prove_export(
     found = comparison_of(figures, honest, module)
     if objection:
         place = f" at {module}" if module else ""
-        findings.append(
-            error("export-differs", f"the export diverges from the base{place}: {objection}", _FIX)
-        )
+        message = f"the export diverges from the base{place}: {objection}"
+        findings.append(error("export-differs", message, _FIX))
     elif found.kl > _LOSSY_KL:
         message = f"the export is sound, but its formats cost this model a KL divergence of {found.kl:.2f}"
-        findings.append(
-            warning("export-lossy", message, f"leave {found.worst_module} unquantized, or use more bits")
-        )
+        fix = f"leave {found.worst_module} unquantized, or use more bits"
+        findings.append(warning("export-lossy", message, fix))
     return SmokeReport("", tuple(findings), comparison=found)

@@ -37,9 +37,8 @@ def compare_weights(export: Checkpoint, base: Checkpoint) -> dict[str, Likeness]
                 decode(one, encoded(one, reader), torch.float32, rows) for one in (linear, original)
             )
             if size := float(theirs.norm()):
-                found[linear.name] = Likeness(
-                    float((ours * theirs).sum()) / size**2, float((ours - theirs).norm()) / size
-                )
+                gain = float((ours * theirs).sum()) / size**2
+                found[linear.name] = Likeness(gain, float((ours - theirs).norm()) / size)
     return found
 
 
@@ -61,9 +60,8 @@ class _Rounding(Reference):
         bits, largest = activation_bits(self._export, exported), None
         if exported.input_scale and bits < 16:
             largest_code = rounding.FP8_MAX * (rounding.FP4_MAX if bits == 4 else 1)
-            largest = self._input_range(
-                largest_code * exported.factor(self._reader.scalar(exported.input_scale)), x
-            )
+            scale = exported.factor(self._reader.scalar(exported.input_scale))
+            largest = self._input_range(largest_code * scale, x)
         return round_activations(x, bits, largest)
 
     def _apply(self, linear: Linear, x: torch.Tensor) -> torch.Tensor:

@@ -51,9 +51,8 @@ def _remarks(adapter: Adapter, figures: Figures, unchanged: Figures, *, passed: 
         fix = "if the merge is BF16, merge again with --to fp16, which keeps three more bits"
         yield warning("export-lossy", message, fix)
     if adapter.text_only() != adapter:
-        yield note(
-            "not-checked", "what the adapter changes in the vision tower or the MTP head is not tested"
-        )
+        message = "what the adapter changes in the vision tower or the MTP head is not tested"
+        yield note("not-checked", message)
 
 
 def prove_merge(

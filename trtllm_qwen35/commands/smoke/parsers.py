@@ -180,14 +180,12 @@ def _plain_chat(client: Client, prompter: Prompter, question: str, max_tokens: i
             yield warning("chat-template-differs", message, "check its chat template and that one's defaults")
             return
         yield from _judge_answer(answer, thinks, raw.text, _how(stream))
-        passed_the_end = (
-            answer.text.strip().startswith(raw.text.strip()) and answer.text.strip() != raw.text.strip()
-        )
+        chatted, completed = answer.text.strip(), raw.text.strip()
+        passed_the_end = chatted.startswith(completed) and chatted != completed
         if (raw.finish_reason, answer.finish_reason) == ("stop", "length") and passed_the_end:
             message = f"the chat reply goes on past the end of the turn: {answer.text[:120]!r}"
-            yield error(
-                "turn-overrun", message, f"set eos_token_id to {prompter.stops} in generation_config.json"
-            )
+            fix = f"set eos_token_id to {prompter.stops} in generation_config.json"
+            yield error("turn-overrun", message, fix)
 
 
 def _tool_chat(client: Client, prompter: Prompter, max_tokens: int) -> Iterator[Finding]:

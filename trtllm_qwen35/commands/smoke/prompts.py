@@ -56,10 +56,7 @@ class Prompter:
         return Prompt(text, self.encode(text), text[-60:])
 
     def turn(self, question: str) -> Prompt:
-        """Renders a chat turn with thinking off, so a short reply has the answer.
-
-        A base model gets bare text.
-        """
+        """Thinking is off, so that a short reply has the answer. A base model gets bare text."""
         if not self.has_template:
             return self.plain(question)
         text = self.render([{"role": "user", "content": question}], enable_thinking=False)
@@ -70,9 +67,8 @@ class Prompter:
 
     def further(self) -> list[Prompt]:
         """Open-ended prompts for a second round."""
-        words = " ".join(
-            (*texts.PASSAGES, *(answer for _, answer in texts.CHATS), texts.journal(300))
-        ).split()
+        answers = (answer for _, answer in texts.CHATS)
+        words = " ".join((*texts.PASSAGES, *answers, texts.journal(300))).split()
         return [self.plain(" ".join(words[start : start + 7])) for start in range(0, len(words) - 7, 7)]
 
     def long(self, longest: int) -> list[Prompt]:
@@ -83,8 +79,5 @@ class Prompter:
         if not longest:
             return []
         ids = self.encode(texts.journal(longest // 10 + 1))
-        return [
-            self.plain(self.decode(*ids[: size + past]))
-            for size in likely_chunks(longest)
-            for past in (1, 2, 4)
-        ]
+        ends = (size + past for size in likely_chunks(longest) for past in (1, 2, 4))
+        return [self.plain(self.decode(*ids[:end])) for end in ends]

@@ -120,9 +120,8 @@ class _Logprobs(_Object):
             yield Token(token.token, token.id if token.id >= 0 else None, token.logprob, top)
         tops = itertools.chain(self.top_logprobs, itertools.repeat(None))
         for text, logprob, rivals in zip(self.tokens, self.token_logprobs, tops, strict=False):
-            yield Token(
-                text, None, math.nan if logprob is None else logprob, _in_order((rivals or {}).values())
-            )
+            top = _in_order((rivals or {}).values())
+            yield Token(text, None, math.nan if logprob is None else logprob, top)
 
 
 def _in_order(logprobs: Iterable[float | None]) -> tuple[float, ...]:

@@ -47,7 +47,6 @@ def prove_reply(
         fix = "compare the chat template, the tokenizer and eos_token_id with the original model's"
         findings.append(error("reply-empty", "the reply has no text", fix))
     elif not stopped:
-        findings.append(
-            note("reply-cut", f"the reply had not ended after {max_tokens} tokens", "raise --max_tokens")
-        )
+        message = f"the reply had not ended after {max_tokens} tokens"
+        findings.append(note("reply-cut", message, "raise --max_tokens"))
     return SmokeReport(text, tuple(findings))

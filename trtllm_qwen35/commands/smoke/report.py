@@ -103,10 +103,7 @@ class Perplexity:
     export_interval: Interval
     base_interval: Interval
     ratio_interval: Interval
-    """The interval of the export's perplexity over the base's.
-
-    It is far narrower: both read the same text.
-    """
+    """The interval of export over base is far narrower than theirs, since both read the same text."""
 
     def __str__(self) -> str:
         change, (low, high) = self.export / self.base - 1, self.ratio_interval
@@ -172,9 +169,8 @@ class SmokeReport:
     @property
     def inconclusive(self) -> bool:
         """Whether the test failed only for want of evidence."""
-        return {finding.code for finding in self.findings if finding.severity is Severity.ERROR} == {
-            TOO_FEW_TOKENS
-        }
+        errors = {finding.code for finding in self.findings if finding.severity is Severity.ERROR}
+        return errors == {TOO_FEW_TOKENS}
 
     @property
     def verdict(self) -> str:

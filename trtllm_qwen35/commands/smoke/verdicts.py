@@ -54,9 +54,8 @@ def _loops(tokens: Sequence[int]) -> bool:
 def _loops_alone(scored: Scored, limits: GapLimits) -> bool:
     """Rounding may lead a reply into a loop, but it does not keep one there against the reference."""
     gaps = scored.gaps[len(scored.sample.tokens) - _LOOP_TOKENS :][:_LOOP_TOKENS]
-    return (
-        _loops(scored.sample.tokens) and sum(gap > 4 * limits.mean_gap for gap in gaps) >= _LOOP_TOKENS // 3
-    )
+    large_gaps = sum(gap > 4 * limits.mean_gap for gap in gaps)
+    return _loops(scored.sample.tokens) and large_gaps >= _LOOP_TOKENS // 3
 
 
 def _runs_on(scored: Scored, limits: GapLimits, prompter: Prompter) -> bool:
@@ -93,9 +92,8 @@ def _fault_behind_the_allowance(alone: Probe, scorer: Scorer) -> Iterator[Findin
     faults = known_faults(scorer.checkpoint)
     for cause in likely_cause(scorer.checkpoint, scorer.prompter, alone.replies, faults):
         code, claim, fix = _CAUSES[ALONE]
-        yield error(
-            code, f"{claim}: its errors are no larger than rounding's, but a fault explains them", fix
-        )
+        message = f"{claim}: its errors are no larger than rounding's, but a fault explains them"
+        yield error(code, message, fix)
         yield cause
 
 
@@ -105,11 +103,8 @@ def _verdicts(probes: Sequence[Probe], scorer: Scorer, long_prompt: int) -> Iter
         code, claim, fix = _CAUSES[name]
         yield error(code, f"{claim}: {failed.objection}", fix)
         if name in (ALONE, LONG):
-            faults = (
-                known_faults(scorer.checkpoint)
-                if name == ALONE
-                else faults_of_long_prompts(likely_chunks(long_prompt))
-            )
+            long_faults = faults_of_long_prompts(likely_chunks(long_prompt))
+            faults = known_faults(scorer.checkpoint) if name == ALONE else long_faults
             yield from likely_cause(scorer.checkpoint, scorer.prompter, failed.replies, faults)
     else:
         yield from _fault_behind_the_allowance(probes[0], scorer)
@@ -130,16 +125,12 @@ def _verdicts(probes: Sequence[Probe], scorer: Scorer, long_prompt: int) -> Iter
             yield error(TOO_FEW_TOKENS, message, fix)
         elif not failed and probe.was_widened:
             name = probe.agreement.probe
-            yield note(
-                "rounding-sensitive",
-                f"the gaps are large ({name}), but so are the reference's own when it is rounded",
-            )
+            message = f"the gaps are large ({name}), but so are the reference's own when it is rounded"
+            yield note("rounding-sensitive", message)
     if added := scorer.allowed & ~scorer.declared:
         what = "4-bit activations" if Arithmetic.W4A4 in added else "an FP8 KV cache"
-        yield note(
-            "rounding-undeclared",
-            f"the server's errors are those of {what}, which the checkpoint doesn't ask for",
-        )
+        message = f"the server's errors are those of {what}, which the checkpoint doesn't ask for"
+        yield note("rounding-undeclared", message)
 
 
 def _symptoms(probes: Sequence[Probe], prompter: Prompter) -> Iterator[Finding]:
@@ -164,13 +155,11 @@ def _symptoms(probes: Sequence[Probe], prompter: Prompter) -> Iterator[Finding]:
         fix = "greedy decoding can do this; if sampling does too, test the export with --against"
         yield warning("repetition", message, fix)
 
-    if endless := [
-        s.sample for probe in probes for s in probe.replies if _runs_on(s, probe.limits, prompter)
-    ]:
+    endless = [s.sample for probe in probes for s in probe.replies if _runs_on(s, probe.limits, prompter)]
+    if endless:
         message = f"the server goes on past the end of the turn: {_quote(endless[0], prompter)}"
-        yield error(
-            "turn-overrun", message, f"set eos_token_id to {prompter.stops} in generation_config.json"
-        )
+        fix = f"set eos_token_id to {prompter.stops} in generation_config.json"
+        yield error("turn-overrun", message, fix)
 
     for sample in (scored.sample for scored in every):
         if sample.answer.prompt_tokens not in (None, len(sample.prompt.ids)):

@@ -23,21 +23,15 @@ def options(plan: Plan) -> Iterator[Finding]:
             "moe_expert_parallel_size": given.ep_size,
             "pipeline_parallel_size": given.pp_size,
         }
-        fix = [
-            together(*on_pytorch),
-            together(*(set_option(key, 1) for key, size in sizes.items() if size > 1)),
-        ]
-        yield error("parallel-unsupported", message, fix)
+        on_one_gpu = [set_option(key, 1) for key, size in sizes.items() if size > 1]
+        yield error("parallel-unsupported", message, [together(*on_pytorch), together(*on_one_gpu)])
     if given.max_seq_len and given.max_seq_len > given.max_num_tokens and not given.chunked_prefill:
         message = (
             f"max_seq_len is {given.max_seq_len}, but a prompt must fit in one step of "
             f"{given.max_num_tokens} tokens"
         )
-        yield warning(
-            "prompt-limit",
-            message,
-            [set_option("enable_chunked_prefill", True), set_option("max_num_tokens", given.max_seq_len)],
-        )
+        fix = [set_option("enable_chunked_prefill", True), set_option("max_num_tokens", given.max_seq_len)]
+        yield warning("prompt-limit", message, fix)
     if plan.fp8_kv_cache and given.attn_backend in ("TORCH", "TRITON"):
         message = f"the KV cache is to be FP8, which attn_backend {given.attn_backend.lower()} can't read"
         yield error("kv-cache-unsupported", message, set_option("attn_backend", "flashinfer"))
@@ -48,13 +42,10 @@ def native_model(plan: Plan) -> Iterator[Finding]:
 
 
 def no_prefix_reuse(plan: Plan) -> Iterator[Finding]:
-    message, wish = (
-        "prefix reuse is off, because it needs the PyTorch backend",
-        plan.target.options.block_reuse,
-    )
+    message = "prefix reuse is off, because it needs the PyTorch backend"
+    wish = plan.target.options.block_reuse
     if wish:
-        yield warning(
-            "block-reuse", message, [ON_PYTORCH, set_option("kv_cache_config.enable_block_reuse", False)]
-        )
+        fix = [ON_PYTORCH, set_option("kv_cache_config.enable_block_reuse", False)]
+        yield warning("block-reuse", message, fix)
     elif wish is None:
         yield note("block-reuse", message)

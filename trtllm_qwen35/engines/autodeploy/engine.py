@@ -25,9 +25,8 @@ class AutoDeployEngine(TrtllmEngine):
     )
 
     def read_options(self, read: OptionReader) -> Options:
-        options = read_common_options(
-            read, attention=_ATTENTION, world_size=read.typed(COUNT_OR_0, "world_size") or 1
-        )
+        world_size = read.typed(COUNT_OR_0, "world_size") or 1
+        options = read_common_options(read, attention=_ATTENTION, world_size=world_size)
         if options.kv_dtype == "auto":
             return replace(options, kv_dtype=read.choice(KV_DTYPES, "kv_cache_dtype") or "auto")
         return options
@@ -48,10 +47,8 @@ class AutoDeployEngine(TrtllmEngine):
 
     def memory(self, plan: Plan) -> Memory:
         """The graph computes logits for every token of a step, and only then picks the rows that it needs."""
-        logits = (
-            plan.target.options.max_num_tokens * plan.checkpoint.config.vocab_size * DTYPE_BYTES[plan.dtype]
-        )
-        return replace(basic_memory(plan), step=max(step_bytes(plan), logits))
+        logits = plan.target.options.max_num_tokens * plan.checkpoint.config.vocab_size
+        return replace(basic_memory(plan), step=max(step_bytes(plan), logits * DTYPE_BYTES[plan.dtype]))
 
 
 class NativeAutoDeployEngine(AutoDeployEngine):

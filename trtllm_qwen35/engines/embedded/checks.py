@@ -41,9 +41,8 @@ def _torch_build(gpu: Gpu) -> Iterator[Finding]:
             return
     has = f"was built for {built}" if built else "was built without CUDA"
     fix = f"install a torch that has sm_{gpu.sm}, such as a build for CUDA 12.6"
-    yield warning(
-        "torch-lacks-gpu", f"the installed torch {has}, and can't run on {gpu.name} (SM{gpu.sm})", fix
-    )
+    message = f"the installed torch {has}, and can't run on {gpu.name} (SM{gpu.sm})"
+    yield warning("torch-lacks-gpu", message, fix)
 
 
 def memory(plan: Plan) -> Iterator[Finding]:

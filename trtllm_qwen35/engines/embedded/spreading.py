@@ -3,10 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 WEIGHT_SHARE = 0.8
-"""The share of a GPU's memory for weights; the rest is for activations and caches.
-
-It is an estimate, not measured on a GPU.
-"""
+"""Weights may take this share of a GPU, beside activations and caches. It is an unmeasured estimate."""
 
 
 def spread(fixed_bytes: int, layer_bytes: Sequence[int], free_bytes: Iterable[int]) -> list[int]:

@@ -37,11 +37,8 @@ def memory(plan: Plan) -> Iterator[Finding]:
             f"and {size(max(slots.room, 0))} are free on {gpu.name}: the rest runs on the CPU, slowly"
         )
         gpus = -(-slots.nbytes // max(gpu.memory_bytes - RESERVE_BYTES, 1))
-        fix = [
-            set_option("max_batch_size", 1),
-            together(set_option("max_batch_size", 1), remove_option("max_seq_len")),
-            set_option("tensor_parallel_size", gpus),
-        ]
+        alone, more_gpus = set_option("max_batch_size", 1), set_option("tensor_parallel_size", gpus)
+        fix = [alone, together(alone, remove_option("max_seq_len")), more_gpus]
         yield warning("gpu-offload-partial", message, fix)
 
 

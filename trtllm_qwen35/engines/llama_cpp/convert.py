@@ -34,9 +34,8 @@ def _what_was_rounded(tensors: list[Tensor]) -> Iterator[Finding]:
     groups: dict[tuple[Format, GgufType, bool], list[tuple[str, float]]] = defaultdict(list)
     for tensor in tensors:
         if tensor.source and (error := tensor.rounding.relative):
-            groups[tensor.source.format, tensor.kind, tensor.rounding.keeps_codes].append(
-                (tensor.source.name, error)
-            )
+            key = tensor.source.format, tensor.kind, tensor.rounding.keeps_codes
+            groups[key].append((tensor.source.name, error))
     for (stored, kind, keeps_codes), found in groups.items():
         modules = first_few(patterns_of(name for name, _ in found), 6)
         rounded = "scales" if keeps_codes else "values"
@@ -46,9 +45,8 @@ def _what_was_rounded(tensors: list[Tensor]) -> Iterator[Finding]:
         )
         if stored.bits == 4 and not keeps_codes:
             why = "no 4-bit GGUF type holds an activation order, AWQ's smoothing, or groups of this shape"
-            yield warning(
-                "gguf-rounded", f"{message}; {why}", "a plain NVFP4 or INT4 export is half the size"
-            )
+            fix = "a plain NVFP4 or INT4 export is half the size"
+            yield warning("gguf-rounded", f"{message}; {why}", fix)
         else:
             yield note("gguf-rounded", message)
 

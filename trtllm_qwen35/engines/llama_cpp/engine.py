@@ -86,7 +86,6 @@ class LlamaCppEngine(ServingEngine):
 
     def tuner(self, target: Target, request: RecipeRequest) -> Tuner:
         if request.mtp or request.eagle3:
-            raise refusal(
-                "speculation-unsupported", "we don't speculate on llama.cpp", "leave out --mtp and --eagle3"
-            )
+            message = "we don't speculate on llama.cpp"
+            raise refusal("speculation-unsupported", message, "leave out --mtp and --eagle3")
         return LlamaCppTuner(self, target, request)

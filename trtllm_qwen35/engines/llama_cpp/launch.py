@@ -57,9 +57,8 @@ def _exposures(plan: Plan, known_flags: set[str]) -> Iterator[Finding]:
     key = "set LLAMA_API_KEY to a secret, and give it to your clients"
     if llama_server.CORS_ORIGINS not in known_flags:
         message = "this llama-server answers every web origin, so any page in your browser can use it"
-        yield warning(
-            "server-exposed", message, f"{key}; or install a build with {llama_server.CORS_ORIGINS}"
-        )
+        fix = f"{key}; or install a build with {llama_server.CORS_ORIGINS}"
+        yield warning("server-exposed", message, fix)
     if plan.loads_vision:
         message = "llama-server fetches any image URL that a request names, and has no switch against that"
         yield warning("server-exposed", message, f"{key}; or use --backend transformers")

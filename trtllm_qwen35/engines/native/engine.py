@@ -55,9 +55,8 @@ class NativeTuner(HostTuner):
         """The host sizes its RoPE table by `max_position_embeddings`, and drops YaRN beside mRoPE."""
         config = checkpoint.config
         if config.yarn and has_mrope(saved_rope(text_section(checkpoint.raw_config))):
-            return min(
-                config.max_position_embeddings, int(dict(config.yarn)["original_max_position_embeddings"])
-            )
+            trained = int(dict(config.yarn)["original_max_position_embeddings"])
+            return min(config.max_position_embeddings, trained)
         return config.max_position_embeddings
 
     def kernel_settings(self, plan: Plan) -> list[Change]:

@@ -22,10 +22,7 @@ from .view import cached_view, needs_view
 
 
 def _plan(model: Any, arguments: dict[str, Any]) -> Plan | None:
-    """Returns a Qwen3.5 checkpoint's plan.
-
-    A refusal is only logged, since a host may know more than we do.
-    """
+    """Plans a Qwen3.5 checkpoint. A refusal is only logged, since a host may know more than we do."""
     try:
         download_config(model, revision := arguments.get("revision"))
         if qwen3_5_folder(model, revision):

@@ -17,9 +17,8 @@ _DECLARING_FILES = ("config.json", metadata.FILE)
 
 
 def needs_view(plan: Plan) -> bool:
-    return (
-        runs_own_model(plan.target) and plan.checkpoint.metadata.kv_cache == "FP8" and not plan.fp8_kv_cache
-    )
+    declares_fp8 = plan.checkpoint.metadata.kv_cache == "FP8"
+    return runs_own_model(plan.target) and declares_fp8 and not plan.fp8_kv_cache
 
 
 def _without_kv_cache(content: Any) -> Any:

@@ -99,16 +99,11 @@ def classic_defaults(plan: Plan) -> list[Default]:
     defaults = [*_prefix_reuse(plan), *_no_overlap_with_pauses(plan), *fitting_batch_size(plan)]
     if plan.target.backend is Backend.AUTODEPLOY:
         return [*defaults, *_longest_prompt(plan)]
-    return [
-        *defaults,
-        *fitting_memory_fraction(plan),
-        *no_graph_padding(plan),
-        *_no_graphs_with_vanilla(plan),
-    ]
+    defaults += fitting_memory_fraction(plan)
+    return [*defaults, *no_graph_padding(plan), *_no_graphs_with_vanilla(plan)]
 
 
 def with_defaults(plan: Plan) -> Plan:
     """Returns the plan as the workers carry it out."""
-    return plan.with_options(
-        **{_FIELDS[d.key[-1]]: d.value for d in classic_defaults(plan) if d.key[-1] in _FIELDS}
-    )
+    values = {default.key[-1]: default.value for default in classic_defaults(plan)}
+    return plan.with_options(**{field: values[key] for key, field in _FIELDS.items() if key in values})

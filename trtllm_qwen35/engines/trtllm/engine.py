@@ -71,10 +71,8 @@ def step_bytes(plan: Plan) -> int:
         3 * config.moe_intermediate_size // options.expert_tp_size + 2 * config.hidden_size
     )
     # Linear attention copies its inputs about three times, and keeps a state for each chunk of 64 tokens.
-    mixer = (
-        3 * (state.conv_shape[0] + state.value_heads * state.value_dim)
-        + math.prod(state.recurrent_shape) // 64
-    )
+    inputs = state.conv_shape[0] + state.value_heads * state.value_dim
+    mixer = 3 * inputs + math.prod(state.recurrent_shape) // 64
     return options.max_num_tokens * (4 * config.hidden_size + max(mlp, mixer)) * DTYPE_BYTES[plan.dtype]
 
 

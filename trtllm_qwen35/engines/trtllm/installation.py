@@ -16,10 +16,7 @@ _TRANSFORMERS_4_57_SINCE = Release.parse("1.2.0")
 
 
 def transformers_pair(host: HostCapabilities, version: str | None) -> Iterator[Finding]:
-    """Checks the host's Transformers.
-
-    The fix is never just to upgrade: a host works only near its own pin.
-    """
+    """The fix is never just to upgrade Transformers, because a host works only near its own pin."""
     found = Version(version or "0").release[:2]
     if host.transformers_5:
         pin, oldest = "5.5.4", (5, 3)

@@ -62,9 +62,7 @@ def _fits(checkpoint: Checkpoint, module: ModuleSpec, limits: Limits) -> bool:
         rows = rows[:1]
     elif module.stored is not FP8_BLOCK:
         rows = [sum(rows)]
-    elif (
-        module.style is ParallelStyle.IN_PROJ_QKVZ
-    ):  # Interleaving moves single heads, which must not cut a block.
+    elif module.style is ParallelStyle.IN_PROJ_QKVZ:  # Interleaving moves heads, which must not cut a block.
         rows = [config.linear_key_head_dim, config.linear_value_head_dim]
     elif module.style is ParallelStyle.IN_PROJ_BA:
         rows = [1]
@@ -72,11 +70,8 @@ def _fits(checkpoint: Checkpoint, module: ModuleSpec, limits: Limits) -> bool:
 
 
 def _format_obstacle(checkpoint: Checkpoint, module: ModuleSpec, target: Target) -> Obstacle | None:
-    if (
-        module.is_experts
-        and module.stored is not FP8_BLOCK
-        and not all(p.input_scale for p in module.unlike_parts)
-    ):
+    needs_input_scales = module.is_experts and module.stored is not FP8_BLOCK
+    if needs_input_scales and not all(part.input_scale for part in module.unlike_parts):
         text = "the host's expert kernels need activation scales, which the checkpoint lacks"
         return Obstacle(Reason.UNSUPPORTED, text)
     if module.stored is INT4:
@@ -86,9 +81,8 @@ def _format_obstacle(checkpoint: Checkpoint, module: ModuleSpec, target: Target)
     if module.stored is NVFP4:
         if any(part.group_size % nvfp4.GROUP for part in module.unlike_parts):
             return Obstacle(Reason.SHAPE, f"the host's NVFP4 kernel needs groups of {nvfp4.GROUP}")
-        if not target.switches.w4a4 and any(
-            is_weight_only_nvfp4(checkpoint, part) for part in module.distinct_parts
-        ):
+        weight_only = (is_weight_only_nvfp4(checkpoint, part) for part in module.distinct_parts)
+        if not target.switches.w4a4 and any(weight_only):
             return Obstacle(Reason.WEIGHT_ONLY, "the host has no weight-only NVFP4 kernel")
     return None
 

@@ -51,11 +51,8 @@ def why_no_fp8(plan: Plan) -> str:
 def may_add_chunks(plan: Plan) -> bool:
     """Whether chunked prefill would work. The cache may then be 16-bit, unless the user chose FP8."""
     target, options = plan.target, plan.target.options
-    loses_cache = (
-        options.kv_dtype == "fp8"
-        and plan.fp8_kv_cache
-        and why_no_fp8(plan.with_options(chunked_prefill=True))
-    )
+    chose_fp8 = options.kv_dtype == "fp8" and plan.fp8_kv_cache
+    loses_cache = chose_fp8 and why_no_fp8(plan.with_options(chunked_prefill=True))
     return can_chunk(target) and options.speculation != SAVE_STATE and not loses_cache
 
 

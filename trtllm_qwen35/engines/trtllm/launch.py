@@ -76,11 +76,8 @@ def _checked_words(launch: Launch) -> tuple[str, list[str]]:
         request, findings = deployment.request, deployment.findings
         safe = {key[-1]: value for key, value in request.flags.items() if key not in launch.request.flags}
         words = (f"--{name}" if value is True else f"--{name}={value}" for name, value in safe.items())
-        added = [
-            *_missing_parsers(deployment).flags(),
-            *words,
-            *_request_option_flags(request.file, deployment.plan),
-        ]
+        added = [*_missing_parsers(deployment).flags(), *words]
+        added += _request_option_flags(request.file, deployment.plan)
     if not Switches.from_environment().force:
         stop_on_errors(findings, force=False)
     # The load logs its own notes, but not the limits of the parser that we add.

@@ -47,14 +47,12 @@ def _judge(
             return error("option-misplaced", f"{key} belongs {where}", [moved, remove], place)
     if not section and key in keys_of("", Backend.AUTODEPLOY, native=True):
         message = f"{key} is an option of AutoDeploy, not of the PyTorch backend"
-        return error(
-            "option-misplaced", message, [remove, use_flag("backend", Backend.AUTODEPLOY.value)], place
-        )
+        fix = [remove, use_flag("backend", Backend.AUTODEPLOY.value)]
+        return error("option-misplaced", message, fix, place)
     if mentions and mentions(key) and not nearly:  # The key is newer than our table.
         return None
-    meant = _FLAG_SPELLINGS.get(key) or next(
-        iter(difflib.get_close_matches(key[:80].lower(), known, 1, 0.8)), ""
-    )
+    similar = difflib.get_close_matches(key[:80].lower(), known, 1, 0.8)
+    meant = _FLAG_SPELLINGS.get(key) or next(iter(similar), "")
     message = f"{name:.80} is not an option that we know"
     if meant:
         message += f"; did you mean {meant}?"

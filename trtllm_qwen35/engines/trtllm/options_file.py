@@ -31,24 +31,19 @@ def _parallelism(plan: Plan, goal: Goal | None) -> Lines:
 def _sizes(plan: Plan, goal: Goal | None, servable_context: int) -> Lines:
     target, options, needs = plan.target, plan.target.options, plan.memory
     users = "; few users, so that each is fast" if goal is Goal.LATENCY else ""
-    yield (
-        f"max_batch_size: {options.max_batch_size}",
-        f"each reserves {size(needs.state_per_sequence)} of state{users}",
-    )
+    state = f"each reserves {size(needs.state_per_sequence)} of state{users}"
+    yield f"max_batch_size: {options.max_batch_size}", state
     kind = "FP8" if plan.fp8_kv_cache else plan.dtype
     cache = f"each token takes {size(needs.kv_per_token)} of {kind} KV cache"
     if options.max_seq_len == servable_context:
         cache += "; RoPE serves no more"
     yield f"max_seq_len: {options.max_seq_len}", cache
-    step = (
-        "in one step; more would delay running replies"
-        if options.chunked_prefill
-        else "a prompt must fit in one step"
-    )
-    yield f"max_num_tokens: {options.max_num_tokens}", step
     if options.chunked_prefill:
+        yield f"max_num_tokens: {options.max_num_tokens}", "in one step; more would delay running replies"
         yield "enable_chunked_prefill: true", "or prompts longer than max_num_tokens are rejected"
-    elif not can_chunk(target):
+        return
+    yield f"max_num_tokens: {options.max_num_tokens}", "a prompt must fit in one step"
+    if not can_chunk(target):
         yield "enable_chunked_prefill: false", "this release may lose the recurrent state between chunks"
 
 
@@ -95,10 +90,8 @@ def _caches(plan: Plan) -> Lines:
     yield f"  free_gpu_memory_fraction: {options.memory_fraction}", why
     if options.kv_dtype == "fp8":
         yield "  dtype: fp8", "twice the tokens, for a little accuracy"
-    yield (
-        f"  mamba_ssm_cache_dtype: {plan.state.dtype}",
-        "a 16-bit state takes half, and drifts in long replies",
-    )
+    why = "a 16-bit state takes half, and drifts in long replies"
+    yield f"  mamba_ssm_cache_dtype: {plan.state.dtype}", why
     if not plan.reuses_prefixes:
         yield "  enable_block_reuse: false", _why_no_reuse(plan)
         return

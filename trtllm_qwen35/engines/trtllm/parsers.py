@@ -33,9 +33,8 @@ def _unknown_to_the_host(given: Parsers, host: HostCapabilities) -> Iterator[Fin
         message = f"{host} has no parser {given.reasoning}, and none is needed"
         yield error("reasoning-parser", message, use_flag("reasoning_parser", None), forceable=True)
     if given.tool and not host.tool_parsers:
-        yield error(
-            "tool-parser", f"{host} has no --tool_parser, and none is needed", use_flag("tool_parser", None)
-        )
+        message = f"{host} has no --tool_parser, and none is needed"
+        yield error("tool-parser", message, use_flag("tool_parser", None))
 
 
 def check_parsers(style: ChatStyle, given: Parsers, host: HostCapabilities) -> Iterator[Finding]:
@@ -60,9 +59,8 @@ def check_parsers(style: ChatStyle, given: Parsers, host: HostCapabilities) -> I
         )
         yield note("reasoning-parser", message, fix.text)
     elif right.reasoning and not given.reasoning:
-        message = style.thinking.value + (
-            "" if opened else ". A request that turns it on may be parsed wrongly"
-        )
+        doubt = "" if opened else ". A request that turns it on may be parsed wrongly"
+        message = style.thinking.value + doubt
         yield note("reasoning-parser", message, fix.text)
 
     if right.tool and not given.tool:

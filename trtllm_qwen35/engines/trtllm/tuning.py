@@ -150,12 +150,8 @@ class HostTuner(Tuner):
                 memory_fraction=0.8 if target.backend is Backend.AUTODEPLOY else division.memory_fraction,
             )
             for options in _drafting(checkpoint, target, common, request):
-                plan = _tuned(
-                    plan_on(self.engine, checkpoint, replace(target, options=options)), request.goal
-                )
-                for variant in _cache_types(plan, request):
+                plan = plan_on(self.engine, checkpoint, replace(target, options=options))
+                for variant in _cache_types(_tuned(plan, request.goal), request):
                     yield _sized(_with_snapshots(variant), self)
-                    if request.context and runs_own_model(
-                        target
-                    ):  # The context that was asked for comes first.
+                    if request.context and runs_own_model(target):  # The context matters more than reuse.
                         yield _sized(variant.with_options(block_reuse=False), self)

@@ -1,7 +1,4 @@
-"""Replacements for AutoDeploy's export patches.
-
-It applies all to every model, so one fault stops them all.
-"""
+"""Replaces AutoDeploy's export patches. It applies all to every model, so one fault stops them all."""
 
 import contextlib
 import functools

@@ -19,10 +19,8 @@ class Arguments:
             return self.overrides[key]
         owner, value = None, self.values
         for part in key:
-            owner, value = (
-                value,
-                value.get(part) if isinstance(value, Mapping) else getattr(value, part, None),
-            )
+            owner = value
+            value = owner.get(part) if isinstance(owner, Mapping) else getattr(owner, part, None)
         fields = getattr(type(owner), "model_fields", {})
         unset = key[-1] in fields and key[-1] not in owner.model_fields_set  # type: ignore[union-attr]
         return None if unset and key[-1] != "decoding_type" else value

@@ -66,9 +66,8 @@ def parse_options(text: str, name: str) -> OptionsFile:
     findings = []
     try:
         if next(itertools.islice(yaml.scan(text, yaml.SafeLoader), MAX_TOKENS, None), None):
-            raise _unreadable(
-                "the file has thousands of values, as no options file does", "check the path", name
-            )
+            message = "the file has thousands of values, as no options file does"
+            raise _unreadable(message, "check the path", name)
         starts = [e for e in yaml.parse(text, yaml.SafeLoader) if isinstance(e, yaml.DocumentStartEvent)]
         if len(starts) > 1:
             message = "`---` starts a second YAML document here, and TensorRT-LLM takes only one"
@@ -102,9 +101,8 @@ def read_options(path: Path) -> OptionsFile:
         with path.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except OSError as cause:
-        raise _unreadable(
-            f"the options file can't be read: {cause.strerror}", "check the path", str(path)
-        ) from None
+        message = f"the options file can't be read: {cause.strerror}"
+        raise _unreadable(message, "check the path", str(path)) from None
     if len(data) > MAX_BYTES:
         raise _unreadable("the options file is larger than 1 MiB", "check the path", str(path))
     try:

@@ -114,16 +114,12 @@ class OptionReader:
     def required(self, kind: _Type, example: object, *key: str) -> Any:
         if self.get(*key) is None:
             name, place = ".".join(key), self.source.place(*key[:-1])
-            self.findings.append(
-                error("option-invalid", f"{name} is not set", set_option(name, example), place)
-            )
+            message = f"{name} is not set"
+            self.findings.append(error("option-invalid", message, set_option(name, example), place))
         return self.typed(kind, *key)
 
     def choice(self, choices: Sequence[str], *key: str, open_ended: bool = False) -> str | None:
-        """Reads one of `choices`, which the host compares exactly.
-
-        With `open_ended`, only near misses fail.
-        """
+        """The host compares `choices` exactly. With `open_ended`, only a near miss is reported."""
         value = self.get(*key)
         if value is None or value in choices:
             return value

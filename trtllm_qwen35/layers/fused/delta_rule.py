@@ -95,9 +95,8 @@ def _convolve_kernel(
                 x = tl.load(window + token + tap, has_window, other=0)
             else:
                 x = tl.load(inputs + (token + tap - WIDTH) * qkvz_stride, exists, other=0)
-            total += x.to(tl.float32) * tl.load(weight + channel * (WIDTH + 1) + tap, exists, other=0).to(
-                tl.float32
-            )
+            tap_weight = tl.load(weight + channel * (WIDTH + 1) + tap, exists, other=0)
+            total += x.to(tl.float32) * tap_weight.to(tl.float32)
         place = (sequence * TOKENS + token) * CHANNELS + channel
         tl.store(outputs + place, total * tl.sigmoid(total), exists)
         if kept_inputs is not None:

@@ -65,10 +65,8 @@ def _route_kernel(
         is_best = expert == tl.argmax(scores, 0)
         row = tl.sum(tl.where(is_best, row_of_expert, 0), 0)
         tl.store(inputs + row * HIDDEN + column, values, (column < HIDDEN) & (row >= 0))
-        scores, choice_of_expert = (
-            tl.where(is_best, float("-inf"), scores),
-            tl.where(is_best, choice, choice_of_expert),
-        )
+        scores = tl.where(is_best, float("-inf"), scores)
+        choice_of_expert = tl.where(is_best, choice, choice_of_expert)
     if tl.program_id(1) == 0:
         is_chosen, place = choice_of_expert >= 0, token * TOP_K + choice_of_expert
         tl.store(rows + place, row_of_expert, is_chosen)
@@ -85,10 +83,7 @@ def _empty_routing(x: Tensor, top_k: int, count: int) -> Routing:
 
 
 def route(x: Tensor, logits: Tensor, top_k: int, first: int, count: int) -> Routing:
-    """Groups the tokens by expert, for this rank's `count` experts from `first` on.
-
-    Lower experts win ties.
-    """
+    """Groups the tokens by this rank's `count` experts from `first` on. Lower experts win ties."""
     routing, (tokens, experts) = _empty_routing(x, top_k, count), logits.shape
     block = min(triton.next_power_of_2(x.shape[1]), 4 * _BLOCK)
     _route_kernel[tokens, triton.cdiv(x.shape[1], block)](

@@ -29,9 +29,8 @@ def _adjust_kernel(
     group = tl.program_id(1) * TILE + tl.arange(0, TILE)
     token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     exists, slot = token < VOCAB, tl.load(slots + reply).to(tl.int64)
-    x = tl.load(logits + reply * reply_stride + position * position_stride + token, exists, other=0).to(
-        tl.float32
-    )
+    row_logits = logits + reply * reply_stride + position * position_stride
+    x = tl.load(row_logits + token, exists, other=0).to(tl.float32)
     x += tl.load(bias + slot * VOCAB + token, exists, other=0)
     repetition = tl.load(settings + slot * 7 + 4)
     presence, frequency = tl.load(settings + slot * 7 + 5), tl.load(settings + slot * 7 + 6)
@@ -154,11 +153,8 @@ def _choose_kernel(
     GROUP: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    slot, values, listed = (
-        tl.load(slots + row // POSITIONS),
-        adjusted + row * GROUPS * GROUP,
-        lists + row * GROUPS,
-    )
+    slot = tl.load(slots + row // POSITIONS)
+    values, listed = adjusted + row * GROUPS * GROUP, lists + row * GROUPS
     group = tl.arange(0, GROUP_BLOCK)
     group_maxima = tl.load(maxima + row * GROUPS + group, group < GROUPS, other=float("-inf"))
     largest, best_group = tl.max(group_maxima, 0), tl.argmax(group_maxima, 0)
@@ -198,10 +194,8 @@ def _choose_kernel(
 def choose(adjusted: Tensor, maxima: Tensor, tables: Tables, slots: Tensor) -> Tensor:
     """Returns each row's token, `[replies, positions]`."""
     replies, positions, groups = maxima.shape
-    tokens, lists = (
-        maxima.new_empty(replies, positions, dtype=torch.int32),
-        torch.empty_like(maxima, dtype=torch.int32),
-    )
+    tokens = maxima.new_empty(replies, positions, dtype=torch.int32)
+    lists = torch.empty_like(maxima, dtype=torch.int32)
     _choose_kernel[(replies * positions,)](
         tokens, lists, adjusted, maxima, slots, *tables[:3],
         VOCAB=tables.bias.shape[1], POSITIONS=positions, GROUPS=groups,

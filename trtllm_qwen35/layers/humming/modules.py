@@ -57,10 +57,8 @@ def _expert_tensors(
     run = max(EXPERT_RUN_BYTES * spec.copies // spec.kernel.nbytes, 1)
     for start in range(0, spec.copies, run):
         stop = min(start + run, spec.copies)
-        by_gemm = zip(
-            *(packed_expert(spec, shard, index, reader) for index in range(start, stop)), strict=True
-        )
-        for (part, gemm), weights in zip(gemms.items(), by_gemm, strict=True):
+        experts = (packed_expert(spec, shard, index, reader) for index in range(start, stop))
+        for (part, gemm), weights in zip(gemms.items(), zip(*experts, strict=True), strict=True):
             for name, tensor in gemm.prepare(weights).items():
                 if start == 0:
                     tensors[f"{part}.{name}"] = tensor.new_empty(spec.copies, *tensor.shape[1:])

@@ -136,9 +136,8 @@ def verified(plan: Plan, device_of: Callable[[str], torch.device]) -> Plan:
     if not rejections:
         return plan
     names = {spec.name for specs, _ in rejections for spec in specs}
-    fallback = plan_on(
-        plan.engine, plan.checkpoint, replace(plan.target, rejected=plan.target.rejected | names)
-    )
+    target = replace(plan.target, rejected=plan.target.rejected | names)
+    fallback = plan_on(plan.engine, plan.checkpoint, target)
     causes, known = [finding for _, finding in rejections], check_plan(plan)
     consequences = [finding for finding in check_plan(fallback) if finding not in known]
     try:

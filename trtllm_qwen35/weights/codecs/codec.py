@@ -57,9 +57,8 @@ class Float32Codec(Codec):
         result = torch.empty(rows.stop - rows.start, linear.columns, dtype=dtype, device=device)
         elements = CPU_CHUNK_ELEMENTS if device.type == "cpu" else GPU_CHUNK_ELEMENTS
         for run in chunks(len(result), linear.columns, 128, elements):
-            result[run] = self.decode_chunk(
-                linear, tensors, slice(rows.start + run.start, rows.start + run.stop)
-            )
+            chunk = slice(rows.start + run.start, rows.start + run.stop)
+            result[run] = self.decode_chunk(linear, tensors, chunk)
         return result
 
 

@@ -15,9 +15,8 @@ class Int8Codec(IntegerCodec):
     def values(self, linear: Linear, weight: torch.Tensor, rows: slice) -> torch.Tensor:
         if weight.dtype is torch.int8:
             return weight[rows]
-        return _bytes(weight[:, rows].T if linear.quantizer is Quantizer.GPTQ else weight[rows])[
-            :, : linear.columns
-        ]
+        words = weight[:, rows].T if linear.quantizer is Quantizer.GPTQ else weight[rows]
+        return _bytes(words)[:, : linear.columns]
 
     def zero_points(self, linear: Linear, stored: torch.Tensor) -> torch.Tensor:
         if stored.dtype is torch.int8:

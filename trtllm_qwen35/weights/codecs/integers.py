@@ -46,10 +46,8 @@ class IntegerCodec(Float32Codec):
             zeros = self.zero_points(linear, reader.read(linear.zero_point))
             if zeros.any():
                 tensors["zeros"] = zeros.contiguous()
-        if (
-            linear.group_index
-            and (groups := _shuffled_groups(linear, linear.group_index, reader)) is not None
-        ):
+        groups = _shuffled_groups(linear, linear.group_index, reader) if linear.group_index else None
+        if groups is not None:
             tensors["groups"] = groups
         return tensors
 

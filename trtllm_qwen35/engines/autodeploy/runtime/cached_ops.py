@@ -34,9 +34,8 @@ def convolution(
     if x.shape[1] == 1:
         states[slots] = torch.where(resumed[:, None, None], states[slots], 0)
         rows = x[:, 0].clone(memory_format=torch.contiguous_format)
-        return causal_conv1d_update(rows, states, weight, activation="silu", conv_state_indices=slots)[
-            :, None
-        ]
+        out = causal_conv1d_update(rows, states, weight, activation="silu", conv_state_indices=slots)
+        return out[:, None]
     out = causal_conv1d_fn(
         x[0].t().clone(memory_format=torch.contiguous_format),
         weight,

@@ -30,19 +30,13 @@ _LARGEST_CACHE_SHARE = 0.8  # the host compiles the model after it has sized the
 
 
 def _chosen(given: Json, args: Any, name: str) -> Any:
-    """Returns an option's value, or None if the user did not set it.
-
-    `args` includes the `yaml_extra` files.
-    """
+    """Returns an option's value, or None if the user did not set it. `args` has `yaml_extra` too."""
     value = getattr(args, name)
     return value if given.get(name) is not None or value != LlmArgs.model_fields[name].default else None
 
 
 def _cache_settings(given: Json) -> Json:
-    """Returns the KV cache settings that the user gave.
-
-    The host's validation would mark all of them as set.
-    """
+    """Returns the KV cache settings that the user gave. The host's validation marks all as set."""
     cache = given.get("kv_cache_config") or {}
     return dict(cache) if isinstance(cache, dict) else {k: getattr(cache, k) for k in cache.model_fields_set}
 
@@ -56,9 +50,8 @@ def _arguments(given: Json, args: Any) -> Arguments:
 
 def _host_findings(args: Any, plan: Plan) -> Iterator[Finding]:
     if args.mode != "graph":
-        yield error(
-            "option-invalid", f"mode is {args.mode}, and this model runs only as a graph", "mode: graph"
-        )
+        message = f"mode is {args.mode}, and this model runs only as a graph"
+        yield error("option-invalid", message, "mode: graph")
     if args.enable_chunked_prefill and not plan.target.options.chunked_prefill:
         message = "this host's AutoDeploy ignores enable_chunked_prefill"
         yield warning("prompt-limit", message, "raise max_num_tokens, or use --backend pytorch")

@@ -56,7 +56,6 @@ def load_planned(model: nn.Module, plan: Plan, device: torch.device) -> None:
         message = (
             f"after AutoDeploy's transforms, these parameters and tensors do not match: {first_few(names)}"
         )
-        raise refusal(
-            "host-unsupported", message, "remove `transforms` from the options, or use --backend pytorch"
-        )
+        fix = "remove `transforms` from the options, or use --backend pytorch"
+        raise refusal("host-unsupported", message, fix)
     load_humming_modules(model, plan, device)

@@ -90,9 +90,8 @@ class GatedDeltaNet(_Block):
         if not self.uses_hosts_ops:
             return ops.convolution(x, weight)
         padding, groups = weight.shape[2] - 1, weight.shape[0]
-        return F.silu(
-            torch.ops.auto_deploy.torch_causal_conv1d(x, weight, None, 1, padding, 1, groups, "zeros")
-        )
+        out = torch.ops.auto_deploy.torch_causal_conv1d(x, weight, None, 1, padding, 1, groups, "zeros")
+        return F.silu(out)
 
     def _recur(self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
         if not self.uses_hosts_ops:

@@ -106,6 +106,5 @@ def true_kv_bytes(original: Callable[..., Any], creator: Any) -> Any:
     model = creator._model_engine.model
     if not isinstance(model, Qwen35ForCausalLM):
         return original(creator)
-    return max(
-        original(creator) if model.plan.target.options.pp_size > 1 else 0, model.plan.memory.kv_per_token
-    )
+    of_a_stage = original(creator) if model.plan.target.options.pp_size > 1 else 0
+    return max(of_a_stage, model.plan.memory.kv_per_token)

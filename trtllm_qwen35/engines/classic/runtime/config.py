@@ -83,9 +83,8 @@ def read_model_config(
     # The quant config names no global algorithm, since the model gives each module its own from the plan. It
     # names none for the KV cache either, because no option could then turn that off. The front end asks for
     # an FP8 KV cache where it works.
-    config = cls(
-        pretrained_config=_pretrained_config(checkpoint, overrides), quant_config=QuantConfig(), **settings
-    )
+    pretrained = _pretrained_config(checkpoint, overrides)
+    config = cls(pretrained_config=pretrained, quant_config=QuantConfig(), **settings)
     config._frozen = True
     return config
 

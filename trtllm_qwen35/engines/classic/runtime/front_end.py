@@ -37,10 +37,7 @@ def forget_unset_flags(original: Callable[..., Any], from_flags: Any, *args: Any
 
 
 def _takes_our_loader(args: Any) -> bool:
-    """Whether our checkpoint loader can be used.
-
-    Without it, workers lack our options and reuse no prefixes.
-    """
+    """Without our checkpoint loader, workers lack our options and reuse no prefixes."""
     return args.checkpoint_loader is None and args.checkpoint_format == "HF"
 
 
@@ -105,8 +102,7 @@ def _configure_speculation(args: Any, plan: Plan) -> None:
         changes["eagle3_layers_to_capture"] = set(layers)
     known = {name: value for name, value in changes.items() if name in type(config).model_fields}
     args.speculative_config = config.model_copy(update=known)
-    if hasattr(
-        config, "_allow_separate_draft_kv_cache"
-    ):  # From 1.3.0rc4 it would build a second hybrid cache.
+    # From 1.3.0rc4 the host would build a second hybrid cache.
+    if hasattr(config, "_allow_separate_draft_kv_cache"):
         args.speculative_config._allow_separate_draft_kv_cache = False
     vars(args.speculative_config).pop("num_capture_layers", None)  # a cached property

@@ -19,10 +19,7 @@ class HummingMethod(UnquantizedLinearMethod):
 
 
 def use_humming(linear: Any, packed: nn.Module) -> None:
-    """Makes a `Linear` or `LMHead` run `packed`.
-
-    The host still reads the dtype and device of its `weight`.
-    """
+    """Makes a `Linear` or `LMHead` run `packed`. The host still reads `weight`'s dtype and device."""
     linear.humming = packed
     linear.weight = nn.Parameter(torch.empty(0, dtype=linear.dtype), requires_grad=False)
     linear.register_parameter("bias", None)

@@ -14,10 +14,7 @@ MEDIA = "qwen35_media"
 
 
 def mrope_config(positions: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Builds the host's mRoPE config from `[3, tokens]` positions.
-
-    A generated token's position is its index plus the delta.
-    """
+    """`positions` is `[3, tokens]`. A generated token's position is its index plus the delta."""
     delta = int(positions.max()) + 1 - positions.shape[1] if positions.numel() else 0
     return {
         "mrope_position_ids": positions[:, None].int(),
@@ -48,8 +45,6 @@ class InputProcessor:
             prompt = prepare_prompt(
                 inputs["prompt"], media, config, lambda text: self._text({"prompt": text}, sampling_params)[0]
             )
-        data = {
-            "mrope_config": mrope_config(prompt.positions),
-            MEDIA: {"rows": prompt.rows, "patches": prompt.patches, "grids": prompt.grids},
-        }
+        pixels = {"rows": prompt.rows, "patches": prompt.patches, "grids": prompt.grids}
+        data = {"mrope_config": mrope_config(prompt.positions), MEDIA: pixels}
         return prompt.token_ids, {"multimodal_data": data}

@@ -43,10 +43,8 @@ def defer_reading(
         return original(loader, checkpoint_dir, *args, **kwargs)
     shards = find_shards(folder)
     # Like the host, warm the page cache if the files fit: page faults are slow on network disks.
-    fits = (
-        sum(shard.stat().st_size for shard in shards)
-        < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
-    )
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    fits = sum(shard.stat().st_size for shard in shards) < memory / 2
     if fits and hasattr(loader, "prefetch_files"):
         loader.prefetch_files([str(shard) for shard in shards])
     return DeferredWeights()

@@ -109,10 +109,7 @@ class Qwen35ForCausalLM(Qwen3NextForCausalLM):
         return methods.OneModelSpeculator(self)
 
     def local_modules(self, kind: type) -> list[Any]:
-        """Returns this pipeline stage's modules of a kind.
-
-        The host keeps the others without their weights.
-        """
+        """Returns this pipeline stage's modules of a kind. The host strips the others' weights."""
         found = (module for module in self.modules() if isinstance(module, kind))
         return [module for module in found if not getattr(module, "_weights_removed", False)]
 

@@ -40,8 +40,6 @@ class PackedMoeBlock(Qwen3NextSparseMoeBlock):
                 hidden_states, attn_metadata, all_reduce_params=all_reduce_params, **kwargs
             )
         outputs = self.fused(hidden_states)
-        return (
-            self.allreduce(outputs, all_reduce_params=all_reduce_params)
-            if self.mapping.tp_size > 1
-            else outputs
-        )
+        if self.mapping.tp_size > 1:
+            return self.allreduce(outputs, all_reduce_params=all_reduce_params)
+        return outputs

@@ -30,10 +30,7 @@ def quant_config_for(module: ModuleSpec, overall: Any) -> Any:
 
 
 def scales_at_run_time(module: ModuleSpec) -> bool:
-    """Whether we must compute the activation scale at run time.
-
-    The host does so for FP8, but not for NVFP4.
-    """
+    """The host computes a missing activation scale at run time for FP8. For NVFP4 we must do it."""
     return module.runs_as is NVFP4 and module.input_scale is None
 
 

@@ -38,30 +38,23 @@ def pinned_snapshots(spec: StateSpec, slabs: Sequence[int]) -> list[Snapshot]:
     for count in slabs:
         for row in _pinned(count, spec.nbytes):
             recurrent, conv = row.split((spec.nbytes - spec.conv_bytes, spec.conv_bytes))
-            snapshots.append(
-                (
-                    conv.view(getattr(torch, spec.conv_dtype)).view(spec.layers, *spec.conv_shape),
-                    recurrent.view(getattr(torch, spec.dtype)).view(spec.layers, *spec.recurrent_shape),
-                )
-            )
+            conv = conv.view(getattr(torch, spec.conv_dtype)).view(spec.layers, *spec.conv_shape)
+            recurrent = recurrent.view(getattr(torch, spec.dtype)).view(spec.layers, *spec.recurrent_shape)
+            snapshots.append((conv, recurrent))
     return snapshots
 
 
 def _joined(views: Sequence[Tensor]) -> Tensor:
     first = views[0]
     joined = first.as_strided((len(views), *first.shape), (first.numel(), *first.stride()))
-    if not first.is_contiguous() or any(
-        view.data_ptr() != own.data_ptr() for view, own in zip(views, joined, strict=True)
-    ):
+    has_moved = (view.data_ptr() != own.data_ptr() for view, own in zip(views, joined, strict=True))
+    if not first.is_contiguous() or any(has_moved):
         raise ValueError("the layers' states do not lie one after another")
     return joined
 
 
 class RecurrentState:
-    """The layers' access to the host's cache.
-
-    The host builds that cache twice, and each gets one of these.
-    """
+    """The layers reach the host's cache through this. The host builds two caches, and each gets one."""
 
     replay: Replay
 
@@ -135,18 +128,14 @@ class RecurrentState:
         wrap_instance(self._cache, "MambaHybridCacheManager.update_mamba_states", lambda *_, **__: None)
 
     def verify(self, layer: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, slots: Tensor) -> Tensor:
-        return self.replay.verify(
-            self._layers.index(layer), layer, *self.of_layer(layer), mixed_qkv, a, b, slots
-        )
+        index = self._layers.index(layer)
+        return self.replay.verify(index, layer, *self.of_layer(layer), mixed_qkv, a, b, slots)
 
     def updates_of(self, layer: Any) -> Updates:
         return self.replay.updates(self._layers.index(layer))
 
     def of_all_layers(self) -> Pools:
-        """Returns all layers' pools.
-
-        The host allocates each as one tensor, but gives out only layer views.
-        """
+        """The host allocates each pool as one tensor for all layers, but gives out only views of it."""
         windows, states = (_joined(views) for views in zip(*map(self.of_layer, self._layers), strict=True))
         return windows, states
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensorrt_llm._torch.modules.rotary_embedding import MRotaryEmbedding
 
+from ....checkpoint.files import Json
 from ....findings import refusal
 from ....layers.media import continued
 from ....layers.tower import embed_media, load_tower, tower_of
@@ -90,17 +91,11 @@ class Qwen35WithVision(Qwen35ForCausalLM):
         upload(self._last_offsets, torch.stack([sequence[-1] for sequence in offsets]))
 
     def _note_media(self, step: Step) -> None:
-        """Notes each prompt's media.
-
-        The host's list omits text-only prompts, so it does not match the rows.
-        """
+        """The host's own list of media omits text-only prompts, so it does not match the rows."""
         self._step_media = [(prompt.py_multimodal_data or {}).get(MEDIA) for prompt in step.prompts]
 
     def _media_between(self, media: dict[str, Any], begin: int, end: int) -> Placed:
-        """Returns the media in tokens `begin` to `end`.
-
-        The tower runs once, however the prompt is chunked.
-        """
+        """The tower runs once for a prompt's media, however the prompt is chunked."""
         if "embeddings" not in media:
             media["embeddings"] = embed_media(self.visual, media["patches"], media["grids"])
         first, last = torch.searchsorted(media["rows"], torch.tensor([begin, end])).tolist()
@@ -132,22 +127,16 @@ class Qwen35WithVision(Qwen35ForCausalLM):
 
     def _place_media(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         metadata = kwargs["attn_metadata"]
-        changes = {"position_ids": _with_offsets(kwargs["position_ids"], self._token_offsets)}
+        changes: Json = {"position_ids": _with_offsets(kwargs["position_ids"], self._token_offsets)}
         is_first = self.model_config.mapping.is_first_pp_rank()
         media, following = self._find_media(metadata) if is_first else ([], [])
         self._first_draft_pass = following if self.plan.loads_mtp else None
         if media:
-            return args, kwargs | changes | {
-                "input_ids": None,
-                "inputs_embeds": self._embed(media, kwargs["input_ids"]),
-            }
+            changes |= {"input_ids": None, "inputs_embeds": self._embed(media, kwargs["input_ids"])}
         return args, kwargs | changes
 
     def _place_media_in_the_draft(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Gives the MTP head its inputs.
-
-        Its first pass has the step's tokens; later ones, one per sequence.
-        """
+        """The MTP head's first pass has the step's tokens, and later ones have one per sequence."""
         media, self._first_draft_pass = self._first_draft_pass, None
         offsets = self._last_offsets if media is None else self._token_offsets
         return args, kwargs | {

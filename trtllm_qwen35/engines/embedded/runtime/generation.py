@@ -38,11 +38,8 @@ class _ReplySampler:
         return masks
 
     def choose(self, logits: torch.Tensor) -> Token:
-        slots, no_drafts, work = (
-            torch.tensor([0]),
-            torch.empty(1, 0),
-            self._sampler.work_for([self._sampling]),
-        )
+        slots, no_drafts = torch.tensor([0]), torch.empty(1, 0)
+        work = self._sampler.work_for([self._sampling])
         token = self._sampler.sample(logits[None, None], slots, no_drafts, self._mask(), work)[0][0, 0]
         if self._constraint and not self._constraint.accept(int(token)):
             raise DeadEnd

@@ -77,14 +77,11 @@ class EmbeddedGenerator(Generator):
     async def generate(self, generation: Generation, http_request: Any) -> AsyncGenerator[Output, None]:
         loop, aborted = asyncio.get_running_loop(), threading.Event()
         outputs: asyncio.Queue[Output | None] = asyncio.Queue()
+        put = outputs.put_nowait
         running = loop.run_in_executor(
-            self._thread,
-            self._run,
-            generation,
-            lambda new: loop.call_soon_threadsafe(outputs.put_nowait, new),
-            aborted,
+            self._thread, self._run, generation, lambda new: loop.call_soon_threadsafe(put, new), aborted
         )
-        running.add_done_callback(lambda _: outputs.put_nowait(None))
+        running.add_done_callback(lambda _: put(None))
         try:
             while output := await outputs.get():
                 yield output

@@ -39,7 +39,6 @@ def int4_grid(linear: Linear, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
     if linear.quantizer is Quantizer.AWQ:
         zeros = _awq(packed)
     else:  # compressed-tensors has the groups on the other axis
-        zeros = _nibbles(
-            packed + zero_point_offset(linear) if linear.quantizer is Quantizer.GPTQ else packed.T
-        ).T
+        words = packed + zero_point_offset(linear) if linear.quantizer is Quantizer.GPTQ else packed.T
+        zeros = _nibbles(words).T
     return scales, np.ascontiguousarray(zeros[: linear.rows], np.float32)

@@ -56,9 +56,8 @@ def _add_tokens(writer: GGUFWriter, tokenizer: Json, count: int) -> None:
 
 
 def _unfit(checkpoint: Checkpoint, what: str) -> Qwen35Error:
-    return refusal(
-        "tokenizer-unreadable", f"a GGUF file needs the tokenizer, and {what}", _FIX, checkpoint.folder
-    )
+    message = f"a GGUF file needs the tokenizer, and {what}"
+    return refusal("tokenizer-unreadable", message, _FIX, checkpoint.folder)
 
 
 def add_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint) -> Iterator[Finding]:

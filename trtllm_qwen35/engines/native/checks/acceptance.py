@@ -89,14 +89,11 @@ def _labelling(plan: Plan, release: Release) -> Iterator[str]:
     for module in plan.modules:
         for part in module.distinct_parts:
             actual, declared = checkpoint.label_of(part), metadata.declared(part.name)
-            never_quantized = not actual and (
-                module.style is ParallelStyle.REPLICATED or module.name == LM_HEAD
-            )
+            is_exempt = module.style is ParallelStyle.REPLICATED or module.name == LM_HEAD
             same = actual == declared or (actual == fp8_block.LABEL and BY_LABEL.get(declared) is part.format)
-            if not (same or never_quantized):
-                wrong.append(
-                    f"{pattern_of(part.name)} is {actual or 'unquantized'}, not {declared or 'unquantized'}"
-                )
+            if not (same or (is_exempt and not actual)):
+                name = pattern_of(part.name)
+                wrong.append(f"{name} is {actual or 'unquantized'}, not {declared or 'unquantized'}")
     mixed = metadata.algorithm == MIXED
     if wrong:
         yield f"it trusts the metadata, and {first_few(list(dict.fromkeys(wrong)), 2)}"

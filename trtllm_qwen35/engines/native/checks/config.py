@@ -44,11 +44,8 @@ def _is_flattened(plan: Plan, raw: Json) -> bool:
 
 
 def _route(plan: Plan, raw: Json) -> Iterator[str]:
-    checkpoint, architecture, flattened = (
-        plan.checkpoint,
-        declared_architecture(raw),
-        _is_flattened(plan, raw),
-    )
+    checkpoint, architecture = plan.checkpoint, declared_architecture(raw)
+    flattened = _is_flattened(plan, raw)
     multimodal = architecture in _MULTIMODAL or not (flattened or architecture)
     if multimodal != (text_section(raw) is not raw):
         yield "it looks for text_config by the architecture's name, and here they disagree"

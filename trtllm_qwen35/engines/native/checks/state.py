@@ -43,32 +43,22 @@ def block_reuse(plan: Plan) -> Iterator[Finding]:
         yield warning("block-reuse", "the host turns reuse off, because no snapshot policy is set", fix)
     elif interval is None and host.snapshot_policy is None:
         message = f"the host may turn reuse off without a snapshot interval; {SINCE['snapshot_policy'].doubt}"
-        yield warning(
-            "block-reuse",
-            message,
-            set_option("kv_cache_config.mamba_state_cache_interval", _SUGGESTED_INTERVAL),
-        )
+        fix = set_option("kv_cache_config.mamba_state_cache_interval", _SUGGESTED_INTERVAL)
+        yield warning("block-reuse", message, fix)
     elif interval != 0:
-        yield note(
-            "block-reuse",
-            f"prefixes are reused in steps of {interval or DEFAULT_SNAPSHOT_INTERVAL} tokens; shorter "
-            "ones never are",
-        )
+        step = interval or DEFAULT_SNAPSHOT_INTERVAL
+        yield note("block-reuse", f"prefixes are reused in steps of {step} tokens; shorter ones never are")
 
 
 def default_batch(plan: Plan) -> Iterator[Finding]:
     """On a classic host we choose a batch size that fits. A native one keeps its own."""
     options, needs = plan.target.options, plan.memory
     state = UNSET_BATCH_SIZE * needs.state_per_sequence
-    if (
-        options.max_batch_size is None
-        and needs.free is not None
-        and needs.state_per_sequence <= needs.free < state
-    ):
+    is_unset = options.max_batch_size is None
+    if is_unset and needs.free is not None and needs.state_per_sequence <= needs.free < state:
         message = (
-            f"the host's default max_batch_size, {UNSET_BATCH_SIZE}, "
-            f"reserves {size(state)} of recurrent state, "
-            f"and {size(needs.free)} are free; `trtllm-qwen35 serve` lowers it, "
+            f"the host's default max_batch_size, {UNSET_BATCH_SIZE}, reserves {size(state)} of recurrent "
+            f"state, and {size(needs.free)} are free; `trtllm-qwen35 serve` lowers it, "
             "and plain trtllm-serve does not"
         )
         yield warning("default-batch-too-large", message, set_option("max_batch_size", plan.batch_size))
@@ -105,11 +95,8 @@ def native_drafting(plan: Plan) -> Iterator[Finding]:
         message = f"this host is not known to undo recurrent state after a rejected {kind} draft"
         yield error("speculation-unsupported", message, NO_SPECULATION, forceable=True)
     elif kind == "MTP" and not host.mtp:
-        yield error(
-            "speculation-unsupported",
-            f"{host} has no MTP for Qwen3.5",
-            [NO_SPECULATION, use_release(SINCE["mtp"]), CLASSIC_RELEASE],
-        )
+        fix = [NO_SPECULATION, use_release(SINCE["mtp"]), CLASSIC_RELEASE]
+        yield error("speculation-unsupported", f"{host} has no MTP for Qwen3.5", fix)
     elif kind == "MTP":
         yield from mtp_head(plan)
     else:

@@ -56,10 +56,8 @@ def _ways_to_shrink(plan: Plan) -> Iterator[Change]:
     counts = (n for n in _GPU_COUNTS if n > options.tp_size and not indivisible(plan.checkpoint.config, n))
     for count in counts if target.backend is Backend.PYTORCH else ():
         if _weights_fit(plan, target.with_options(tp_size=count, attention_dp=False)):
-            yield together(
-                set_option("tensor_parallel_size", count),
-                *[set_option("enable_attention_dp", False)] * options.attention_dp,
-            )
+            no_attention_dp = [set_option("enable_attention_dp", False)] if options.attention_dp else []
+            yield together(set_option("tensor_parallel_size", count), *no_attention_dp)
             break
     yield ON_LLAMA_CPP
 
@@ -70,9 +68,8 @@ def _smaller_step(plan: Plan) -> Change | None:
         needs = plan.with_options(max_num_tokens=tokens).memory
         if (needs.free or 0) >= 2 * needs.step + needs.per_sequence:
             chunks = not plan.target.options.chunked_prefill and may_add_chunks(plan)
-            return together(
-                set_option("max_num_tokens", tokens), *[set_option("enable_chunked_prefill", True)] * chunks
-            )
+            with_chunks = [set_option("enable_chunked_prefill", True)] if chunks else []
+            return together(set_option("max_num_tokens", tokens), *with_chunks)
     return None
 
 
@@ -87,20 +84,18 @@ def fit(plan: Plan) -> Iterator[Finding]:
     if gpu is None or needs.free is None:
         return
     batch = plan.batch_size
-    if needs.free < needs.per_sequence + SHORT_CONTEXT * needs.kv_per_token and (
-        smaller := _smaller_step(plan)
-    ):
+    is_cramped = needs.free < needs.per_sequence + SHORT_CONTEXT * needs.kv_per_token
+    if is_cramped and (smaller := _smaller_step(plan)):
         message = (
             f"a step of max_num_tokens ({plan.target.options.max_num_tokens}) takes about "
-            f"{size(needs.step)}, "
-            f"and {size(needs.free + needs.step)} are free after the weights on {gpu.name}"
+            f"{size(needs.step)}, and {size(needs.free + needs.step)} are free after the weights on "
+            f"{gpu.name}"
         )
         yield error("step-too-large", message, smaller, forceable=True)
     elif needs.free < needs.per_sequence:
         message = (
             f"the weights take {size(needs.weights)} a GPU and the runtime about "
-            f"{size(RESERVE_BYTES + needs.step)}; "
-            f"{gpu.name} has {size(gpu.memory_bytes)}"
+            f"{size(RESERVE_BYTES + needs.step)}; {gpu.name} has {size(gpu.memory_bytes)}"
         )
         yield error("weights-too-large", message, list(_ways_to_shrink(plan)), forceable=True)
     elif needs.free < batch * needs.per_sequence:

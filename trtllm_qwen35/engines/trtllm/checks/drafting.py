@@ -50,9 +50,8 @@ def settings(plan: Plan) -> Iterator[Finding]:
         message = "only the last pipeline stage would know which drafts were accepted"
         yield _unsupported(message, [tensor_parallel_instead(plan), NO_SPECULATION])
     if options.attn_backend not in (None, "TRTLLM"):
-        yield _unsupported(
-            f"{options.attn_backend} attention can't verify drafts", set_option("attn_backend", "TRTLLM")
-        )
+        message = f"{options.attn_backend} attention can't verify drafts"
+        yield _unsupported(message, set_option("attn_backend", "TRTLLM"))
 
 
 def _matches_the_target(plan: Plan, draft: Eagle3Draft) -> Iterator[Finding]:

@@ -43,11 +43,7 @@ def formats(plan: Plan, *, ours: bool = True) -> Iterator[Finding]:
     gpu = plan.target.gpu
     if gpu is None or gpu.sm < OLDEST_SM:
         return
-    modules = [
-        module
-        for module in plan.modules
-        if module.dequantized and module.style is not ParallelStyle.REPLICATED
-    ]
+    modules = [m for m in plan.modules if m.dequantized and m.style is not ParallelStyle.REPLICATED]
     stored = {module.stored for module in (modules if ours else plan.modules)}
     if runs_own_model(plan.target):  # The native engine has a check of its own for this.
         stored.discard(NVFP4)
@@ -70,9 +66,8 @@ def _unquantized_at(plan: Plan, tp_size: int) -> set[str]:
     modules = group_modules(plan.checkpoint, options, fuses=plan.engine.fuses_projections)
     modules = (choose_kernel(OUR_KERNELS, plan.checkpoint, module, target) for module in modules)
     tiny = plan.checkpoint.config.linear_num_value_heads
-    return {
-        pattern_of(module.name) for module in modules if module.dequantized and module.parts[0].rows != tiny
-    }
+    large = (module for module in modules if module.parts[0].rows != tiny)
+    return {pattern_of(module.name) for module in large if module.dequantized}
 
 
 def blocks(plan: Plan) -> Iterator[Finding]:

@@ -45,11 +45,8 @@ def chosen_type(plan: Plan) -> Iterator[Finding]:
         scales = "a scale of 1, as the checkpoint has none"
         if count:
             is_ours = plan.target.backend is Backend.PYTORCH and not plan.target.host.native
-            scales = (
-                "the stored scales that are above 1"
-                if is_ours
-                else f"a scale of 1, and not the {count} stored"
-            )
+            ignored = f"a scale of 1, and not the {count} stored"
+            scales = "the stored scales that are above 1" if is_ours else ignored
         yield note("kv-cache", f"the KV cache is FP8, as {who_asks(plan)} asks, with {scales}")
     elif asks_for_fp8(checkpoint, options):
         message = (

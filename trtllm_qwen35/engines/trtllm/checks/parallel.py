@@ -29,14 +29,12 @@ def tensor_parallel_instead(plan: Plan) -> Change:
 def sizes(plan: Plan) -> Iterator[Finding]:
     config, options = plan.checkpoint.config, plan.target.options
     if key := indivisible(config, options.head_ranks):
-        working = [
-            n for n in range(1, min(config.linear_num_key_heads, 64) + 1) if not indivisible(config, n)
-        ]
+        counts = range(1, min(config.linear_num_key_heads, 64) + 1)
+        working = [count for count in counts if not indivisible(config, count)]
         message = f"tensor_parallel_size {options.tp_size} does not divide {key} ({getattr(config, key)})"
         nearest = sorted(working, key=lambda count: (abs(count - options.tp_size), -count))
-        yield error(
-            "parallel-size", message, [set_option("tensor_parallel_size", count) for count in nearest]
-        )
+        fix = [set_option("tensor_parallel_size", count) for count in nearest]
+        yield error("parallel-size", message, fix)
     if config.num_experts % options.ep_size:
         message = f"moe_expert_parallel_size {options.ep_size} does not divide {config.num_experts} experts"
         yield error("parallel-size", message, set_option("moe_expert_parallel_size", 1))

@@ -65,9 +65,8 @@ def options_for_workers(plan: Plan) -> Json:
 
 def worker_plan(checkpoint: Checkpoint, backend: Backend, sent: Json, rejected: Iterable[str] = ()) -> Plan:
     options = TypeAdapter(Options).validate_python(sent)
-    return make_plan(
-        checkpoint, Target(backend, current_gpu(), options, host=probe_host(), rejected=frozenset(rejected))
-    )
+    target = Target(backend, current_gpu(), options, host=probe_host(), rejected=frozenset(rejected))
+    return make_plan(checkpoint, target)
 
 
 def admit(plan: Plan, findings: Iterable[Finding]) -> list[Default]:
@@ -92,10 +91,7 @@ def replaced_features(args: Any) -> Iterator[tuple[Key, object]]:
 
 
 def changed_arguments(args: Any, changes: Iterable[tuple[Key, object]]) -> dict[str, Any]:
-    """Returns new values for top-level fields of `args`.
-
-    Sections are copied, as the caller may share them.
-    """
+    """Returns new top-level fields for `args`. Sections are copied, as the caller may share them."""
     fields: dict[str, Any] = {}
     for (name, *inner), value in changes:
         if inner:

@@ -71,17 +71,13 @@ def gated_delta(layer: Any, spec: StateSpec, tokens: int, batch: int) -> Trial:
     """With several tokens a sequence, the trial is a verify pass and its commit, in a model of one layer."""
     spec, (windows, states) = dataclasses.replace(spec, layers=1), layer.state.of_layer(layer)
     qkvz = random(windows, batch * tokens, spec.conv_shape[0] + spec.value_heads * spec.value_dim)
-    ba, indices = (
-        random(windows, batch * tokens, 2 * spec.value_heads),
-        torch.arange(batch, device=qkvz.device),
-    )
+    ba = random(windows, batch * tokens, 2 * spec.value_heads)
+    indices = torch.arange(batch, device=qkvz.device)
     slots, accepted = (batch - indices).int(), (indices % tokens + 1).flip(0).int()
 
     def fresh() -> tuple[Pools, Replay]:
-        pools = (
-            random(windows, batch + 1, *spec.conv_shape),
-            random(states, batch + 1, *spec.recurrent_shape) / 8,
-        )
+        conv_states = random(windows, batch + 1, *spec.conv_shape)
+        pools = conv_states, random(states, batch + 1, *spec.recurrent_shape) / 8
         return pools, Replay(spec, batch, tokens, windows)
 
     def fused(pools: Pools, replay: Replay) -> Sequence[Tensor]:
@@ -97,19 +93,16 @@ def gated_delta(layer: Any, spec: StateSpec, tokens: int, batch: int) -> Trial:
             replay.commit(accepted, [pools])
         else:
             outputs = _hosts_update(layer, spec, pools, slots, mixed_qkv, a, b)
-        return layer.norm(outputs.reshape(-1, spec.value_dim), z.reshape(-1, spec.value_dim)).view(
-            len(qkvz), -1
-        ), *pools
+        normed = layer.norm(outputs.reshape(-1, spec.value_dim), z.reshape(-1, spec.value_dim))
+        return normed.view(len(qkvz), -1), *pools
 
     return Trial(functools.partial(fused, *fresh()), functools.partial(unfused, *fresh()))
 
 
 def gated_attention(layer: Any, batch: int) -> Trial:
     like, heads, rope = layer.q_norm.weight, layer.num_heads, layer.rotary_emb
-    projected, attended = (
-        random(like, batch, 2 * (layer.q_size + layer.kv_size)),
-        random(like, batch, layer.q_size),
-    )
+    projected = random(like, batch, 2 * (layer.q_size + layer.kv_size))
+    attended = random(like, batch, layer.q_size)
     shape = (3, 1, batch) if hasattr(rope, "axes") else (1, batch)
     positions = (random(like, *shape).abs() * 97).int() % rope.max_positions
 
@@ -118,9 +111,8 @@ def gated_attention(layer: Any, batch: int) -> Trial:
         queries, gates = (
             half.reshape(batch, -1) for half in with_gates.view(batch, heads, -1).chunk(2, dim=2)
         )
-        return torch.cat(
-            layer.apply_rope(queries, keys, values, positions), dim=1
-        ), attended * gates.sigmoid()
+        rotated = layer.apply_rope(queries, keys, values, positions)
+        return torch.cat(rotated, dim=1), attended * gates.sigmoid()
 
     return Trial(
         lambda: (layer.prepared(projected, positions), attention.gate_attention(attended, projected, heads)),
@@ -133,10 +125,8 @@ def routed_experts(block: Any, batch: int) -> Trial:
     x, experts = random(block.gate.weight, batch, block.hidden_dim), block.num_experts
     ranks = random(torch.empty(0), batch, experts).argsort(1).to(x.device)
     logits = ((ranks - (experts - 128)).clamp_min(0) / 32).to(x.dtype)
-    metadata, on_this_rank = (
-        SimpleNamespace(all_rank_num_tokens=None),
-        AllReduceParams(enable_allreduce=False),
-    )
+    metadata = SimpleNamespace(all_rank_num_tokens=None)
+    on_this_rank = AllReduceParams(enable_allreduce=False)
 
     def routed(forward: Callable[[], Tensor]) -> Sequence[Tensor]:
         with block.gate.register_forward_hook(lambda *_: logits):
@@ -156,10 +146,8 @@ def sampling(like: Tensor, vocab_size: int, positions: int, batch: int) -> Trial
         Sampling(temperature=0.7, top_k=50, repetition_penalty=1.2, logit_bias={1: 4.0}),
         Sampling(temperature=1.0, min_p=0.05),
     )
-    logits, slots = (
-        3 * random(like.float(), batch, positions, vocab_size),
-        torch.arange(batch, device=like.device),
-    )
+    logits = 3 * random(like.float(), batch, positions, vocab_size)
+    slots = torch.arange(batch, device=like.device)
     drafts = logits[:, :-1].argmax(2).int()
     words = random(logits, batch, positions, -(-vocab_size // 32)).view(torch.int32) | 1 << 16
     masks = words if positions > 1 or batch > 1 else None

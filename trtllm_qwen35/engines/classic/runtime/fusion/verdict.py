@@ -18,9 +18,8 @@ _TIMING_MILLISECONDS = 5
 
 def seconds(path: Path) -> float:
     """Times a path as a decode step runs it: in a CUDA graph, where Python costs nothing."""
-    return (
-        float(triton.testing.do_bench_cudagraph(path, rep=_TIMING_MILLISECONDS, return_mode="median")) / 1000
-    )
+    milliseconds = triton.testing.do_bench_cudagraph(path, rep=_TIMING_MILLISECONDS, return_mode="median")
+    return float(milliseconds) / 1000
 
 
 def _difference(fused: Tensor, unfused: Tensor) -> str:
@@ -28,9 +27,8 @@ def _difference(fused: Tensor, unfused: Tensor) -> str:
         return "" if torch.equal(fused, unfused) else "chooses other tokens than the unfused path"
     rows = unfused.float().flatten(1)
     sizes = rows.norm(dim=1)
-    error = float(
-        ((fused.float().flatten(1) - rows).norm(dim=1) / sizes.maximum(sizes.mean()).clamp_min(1e-20)).max()
-    )
+    errors = (fused.float().flatten(1) - rows).norm(dim=1)
+    error = float((errors / sizes.maximum(sizes.mean()).clamp_min(1e-20)).max())
     return "" if error <= ERROR_LIMIT else f"differs from the unfused path by {error:.0%}"
 
 
@@ -45,10 +43,8 @@ def fault_of(lazy_trials: Iterable[Trial]) -> str:
         for fused, unfused in lazy_trials:
             if fault := next(filter(None, map(_difference, fused(), unfused())), ""):
                 return fault
-            fused_seconds, unfused_seconds = (
-                fused_seconds + seconds(fused),
-                unfused_seconds + seconds(unfused),
-            )
+            fused_seconds += seconds(fused)
+            unfused_seconds += seconds(unfused)
     except Exception as cause:  # Triton's compiler, a launch and a changed host have no error in common.
         return f"can't be compiled or run: {type(cause).__name__}: {first_line(cause)}"
     if fused_seconds > SLOWER * unfused_seconds:

@@ -62,15 +62,11 @@ class PrefixReuse:
 
     def _cut(self, request: Any, prompt: Prefixes) -> None:
         start = request.context_current_position
-        request.context_chunk_size = (
-            self.index.chunk_end(prompt, start, start + request.context_chunk_size) - start
-        )
+        end = self.index.chunk_end(prompt, start, start + request.context_chunk_size)
+        request.context_chunk_size = end - start
 
     def _prepare(self, original: Callable[..., Any], scheduled: Any) -> None:
-        """Takes each snapshot just before the next chunk.
-
-        With overlap, any later moment is a step too late.
-        """
+        """Takes each snapshot just before the next chunk. With overlap, later is a step too late."""
         for request in scheduled.context_requests:
             if prompt := self._prompts.get(request.py_request_id):
                 length = request.context_current_position

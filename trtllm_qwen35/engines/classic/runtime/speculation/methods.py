@@ -30,10 +30,7 @@ def _turn_on_drafts(metadata: Any, batch_size: int, drafts: int) -> None:
 
 
 class Speculator:
-    """A speculator is made with the model, before any tensor is real.
-
-    The host builds its cache later, twice.
-    """
+    """A speculator is made with the model, before any tensor is real. Each cache starts it again."""
 
     state: RecurrentState
     sampler: InsideModel | None = None
@@ -64,9 +61,8 @@ class OneModelSpeculator(Speculator):
     def start(self, state: RecurrentState) -> None:
         super().start(state)
         replay = state.replay
-        sampler = self._model.sampler_class(
-            len(replay.slots), self._model.config.vocab_size, replay.slots.device
-        )
+        model, slots = self._model, replay.slots
+        sampler = model.sampler_class(len(slots), model.config.vocab_size, slots.device)
         self.sampler = InsideModel(sampler, replay.tokens)
 
     def prepare(self, step: Step) -> None:

@@ -84,9 +84,8 @@ class Replay:
             inputs.transpose(1, 2), scratch, layer.conv1d.weight, layer.conv1d.bias, layer.activation
         ).transpose(1, 2)
         keys, values = self.keys[index, :count].flatten(2), self.values[index, :count].flatten(2)
-        queries, new_keys, new_values = convolved.split(
-            (keys.shape[2], keys.shape[2], values.shape[2]), dim=2
-        )
+        widths = keys.shape[2], keys.shape[2], values.shape[2]
+        queries, new_keys, new_values = convolved.split(widths, dim=2)
         keys.copy_(new_keys)
         values.copy_(new_values)
         g = fused_gdn_gating(layer.A_log, a.contiguous(), layer.dt_bias)
@@ -107,8 +106,7 @@ class Replay:
         slots = self.slots[rows]
         taps = (accepted[rows, None] + self._offsets[:width])[:, None].expand(-1, channels, -1)
         for index, (conv_states, ssm_states) in enumerate(states):
-            self._delta_rule(
-                index, count, ssm_states, self.keys[index, :count], disable_output_calculation=True
-            )
+            unused_queries = self.keys[index, :count]
+            self._delta_rule(index, count, ssm_states, unused_queries, disable_output_calculation=True)
             history = torch.cat((conv_states[slots], self.inputs[index, rows].transpose(1, 2)), dim=2)
             conv_states[slots] = history.gather(2, taps)

@@ -109,18 +109,15 @@ def attach(params: Any, sampling: Sampling, model: OurModel) -> None:
         setattr(params, name, None)
     params.seed = sampling.seed % 2**63
     params.logprobs = None if sampling.logprobs is None else 1  # With this the host makes room for ours.
-    params.logits_processor = [
-        *split_processors(params.logits_processor)[1],
-        Attachment(sampling, model.vocabulary, model.headers),
-    ]
+    _, others = split_processors(params.logits_processor)
+    params.logits_processor = [*others, Attachment(sampling, model.vocabulary, model.headers)]
 
 
 def _add_stop_tokens(params: Any, model: OurModel) -> None:
     """The host stops on the tokenizer's token alone, and fine-tunes often end with another."""
     given = params.stop_token_ids or []
-    if more := [
-        token for token in model.vocabulary.stop_tokens if token != params.end_id and token not in given
-    ]:
+    more = [token for token in model.vocabulary.stop_tokens if token != params.end_id and token not in given]
+    if more:
         params.stop_token_ids = [*given, *more]
 
 

@@ -40,10 +40,7 @@ class StepSampler(ABC):
     def after_step(
         self, scheduled: Any, outputs: dict[str, Tensor], prompt_rows: Sequence[int]
     ) -> StepReport:
-        """Runs just before the host's sampler.
-
-        `prompt_rows` says where each prompt's logits begin and end.
-        """
+        """Runs just before the host's sampler. `prompt_rows` has the bounds of each prompt's logits."""
 
 
 class AfterModel(StepSampler):
@@ -67,10 +64,8 @@ class AfterModel(StepSampler):
         counts = [1 + len(reply.drafts) for reply in replies]
         rows = self._rows(first_rows, counts, max(counts))
         logits = outputs["logits"][rows]
-        drafts = self._upload(
-            [[*reply.drafts, *[-1] * (max(counts) - 1 - len(reply.drafts))] for reply in replies]
-        )
-        tokens, kept = self._sample(replies, logits, drafts)
+        padded = [[*reply.drafts, *[-1] * (max(counts) - 1 - len(reply.drafts))] for reply in replies]
+        tokens, kept = self._sample(replies, logits, self._upload(padded))
         # A repeated row takes the token of the row that it repeats.
         chosen = tokens.long().gather(1, rows - rows[:, :1])
         outputs["logits"].index_put_((rows, chosen), logits.new_full((), torch.finfo(logits.dtype).max))
@@ -147,9 +142,7 @@ class InsideModel(StepSampler):
             return StepReport()
         first_rows = [index + max(index - prompts, 0) * (self._positions - 1) for index in wanted]
         counts = [1 if index < prompts else self._positions for index in wanted]
-        logits, indices = (
-            outputs["logits"][self._rows(first_rows, counts, self._positions)],
-            self._upload(wanted),
-        )
+        logits = outputs["logits"][self._rows(first_rows, counts, self._positions)]
+        indices = self._upload(wanted)
         results = (outputs[name][indices] for name in ("new_tokens", "new_tokens_lens", "next_draft_tokens"))
         return self.replies.report([batch[index] for index in wanted], logits, *results)

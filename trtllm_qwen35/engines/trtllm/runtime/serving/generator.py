@@ -111,9 +111,8 @@ class HostGenerator(Generator):
     def _explained(self, cause: Exception, generation: Generation) -> ApiError:
         if found := _NO_ROOM.search(str(cause)):
             self._set_context_length(int(found[1]))
-            return PromptTooLong(
-                "prompt", len(generation.prompt.token_ids), self.longest_prompt, self.context_length
-            )
+            length = len(generation.prompt.token_ids)
+            return PromptTooLong("prompt", length, self.longest_prompt, self.context_length)
         if LOOP_DIED in str(cause):
             self._death = first_line(cause)
             return Unavailable(self._death)

@@ -21,9 +21,8 @@ def register_server() -> None:
 
 
 def no_routes(cause: str) -> Qwen35Error:
-    return refusal(
-        "host-unsupported", f"our routes can't be added to this TensorRT-LLM's server: {cause}", HOST_FIX
-    )
+    message = f"our routes can't be added to this TensorRT-LLM's server: {cause}"
+    return refusal("host-unsupported", message, HOST_FIX)
 
 
 def require_routes() -> None:

@@ -16,9 +16,8 @@ def _mount_routes(server: Any, llm: Any, model: OurModel) -> None:
     from .generator import HostGenerator
 
     vocabulary = Vocabulary(model.vocabulary)
-    template = (
-        getattr(server, "chat_template", None) or vocabulary.chat_template
-    )  # 1.2.0rc1 has no such flag.
+    given = getattr(server, "chat_template", None)  # 1.2.0rc1 has no such flag.
+    template = given or vocabulary.chat_template
     generator = HostGenerator(server, llm, model)
     mount(Service(server.model, generator, vocabulary, model.generation_config, template), server.app)
 

@@ -35,7 +35,6 @@ def decode_videos(videos: list[bytes], settings: Json) -> list[Any]:
                 decoded.append(load_video(file.name, **settings | {"format": "pil"}))
             except (ValueError, AssertionError) as cause:
                 reason = first_line(cause).replace(f" '{file.name}'", "")
-                raise refusal(
-                    "media-invalid", f"the video could not be read: {reason}", "check its file"
-                ) from cause
+                message = f"the video could not be read: {reason}"
+                raise refusal("media-invalid", message, "check its file") from cause
     return decoded
