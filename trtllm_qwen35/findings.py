@@ -117,8 +117,9 @@ def log(findings: Iterable[Finding]) -> None:
 
 def _is_harmless(character: str) -> bool:
     """Names have all kinds of spaces and joiners in them, and a path in a fix must work when pasted."""
-    is_space = unicodedata.category(character) == "Zs"
-    return character.isprintable() or character in "\n\t\u200c\u200d" or is_space
+    return (
+        character.isprintable() or character in "\n\t\u200c\u200d" or unicodedata.category(character) == "Zs"
+    )
 
 
 def printable(text: str) -> str:

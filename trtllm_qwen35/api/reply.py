@@ -55,8 +55,8 @@ class Reply:
         for count, token in enumerate(output.tokens, 1):
             self._length += 1
             is_stop = token.id in self._generation.sampling.stop_tokens
-            is_shown = self._request.include_stop_str_in_output and token.id in self._request.stop_token_ids
-            if not is_stop or is_shown:
+            shows_stop = self._request.include_stop_str_in_output and token.id in self._request.stop_token_ids
+            if not is_stop or shows_stop:
                 was_reasoning = self._parser.in_reasoning
                 pieces += self._parser.feed(self._detokenizer.add(token.id, self._may_stop))
                 self._reasoning_length += was_reasoning or self._parser.in_reasoning

@@ -67,9 +67,7 @@ def open_requested(request: ServingRequest) -> Iterator[Checkpoint]:
     else:
         checkpoint = read_checkpoint(find_folder(request.source), overrides)
         if is_skeleton(checkpoint):
-            message = (
-                "the shards are sparse files with headers and no weights, and can't be served as they are"
-            )
+            message = "the shards are sparse files with headers and no weights, and can't be served"
             empty = warning("weights-unwritten", message, "finish the download", checkpoint.folder)
             checkpoint = replace(checkpoint, headers_only=True, findings=(*checkpoint.findings, empty))
         yield checkpoint

@@ -164,7 +164,10 @@ def count_groups(scale: TensorInfo | None, rows: int, columns: int, axis: int = 
 
 
 def in_modelopt_names(stored: Format, name: str, rows: int, columns: int, leaves: Leaves) -> Linear | None:
-    """A format has checked the weight and its scales. A misshapen activation scale gives None."""
+    """Returns the linear whose weight and scales a format has checked.
+
+    It returns None if an activation scale is misshapen.
+    """
     input_scale, smoothing = leaves.get("input_scale"), leaves.get("pre_quant_scale")
     if input_scale and not input_scale.is_scalar:
         return None

@@ -45,9 +45,8 @@ def _documents(base: Path, adapter: Path) -> Iterator[Path]:
 
 def _require_unquantized(linears: dict[str, Linear]) -> None:
     if quantized := [name for name, linear in linears.items() if linear.format is not PLAIN]:
-        message = (
-            f"an adapter can't be added to quantized weights, as the base's {first_few(quantized, 1)} are"
-        )
+        which = first_few(quantized, 1)
+        message = f"an adapter can't be added to quantized weights, as the base's {which} are"
         raise refusal("adapter-invalid", message, "add --to bf16, or pass the BF16 model as --base")
 
 

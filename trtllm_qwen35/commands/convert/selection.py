@@ -129,9 +129,8 @@ def changes(selection: Selection, *, links: bool) -> Iterator[Finding]:
         message = f"dequantized to {selection.dtype}: the embedding; no engine runs it packed"
         yield note("dequantized", message)
     if selection.filled:
-        message = (
-            f"{first_few(selection.filled, 2)} had no activation scale, and got the largest of their layer"
-        )
+        which = first_few(selection.filled, 2)
+        message = f"{which} had no activation scale, and got the largest of their layer"
         yield note("scale-filled", message)
     if selection.loader.is_strict and selection.casts and checkpoint.tensors.plain[EMBEDDING].dtype == "F32":
         message = f"float32 weights are rounded to {selection.dtype}, as the host's kernels need"

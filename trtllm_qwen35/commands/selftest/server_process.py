@@ -86,7 +86,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def running(
     command: Sequence[str], timeout: float, variables: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
-    """Runs a server, adding `--host` and `--port`, and raises unless it answers within `timeout`."""
+    """Runs a server with `--host` and `--port`. Raises `Qwen35Error` unless it answers in `timeout`."""
     port = _free_port()
     with tempfile.TemporaryFile() as output:
         try:

@@ -84,16 +84,17 @@ def _objections(
     """Yields each objection with its module, in the model's order."""
     explained = honest.mean_errors()
     for module, found in figures.mean_errors().items():
+        usual = explained[module]
         for name, (gain, _) in likeness.items():
             if f"{name}.".startswith(f"{module}.") and abs(gain - 1) > tolerance * _GAIN_LIMIT:
                 yield module, f"the weight of {name} is {gain:.3g} times the base's, so a scale is wrong"
-        if found > tolerance * (_ERROR_MARGIN * explained[module] + _ERROR_FLOOR):
-            plainly = f"plain rounding of the same weights gives {explained[module]:.3f}"
-            yield module, f"its error is {found:.3f}, and {plainly}"
-    kl, honest_kl = (sum(one.kl) / len(one.kl) for one in (figures, honest))
-    if kl > tolerance * (_KL_MARGIN * honest_kl + _KL_FLOOR):
-        plainly = f"plain rounding of the same weights gives {honest_kl:.4f}"
-        yield None, f"the KL divergence is {kl:.4f}, and {plainly}"
+        if found > tolerance * (_ERROR_MARGIN * usual + _ERROR_FLOOR):
+            message = f"its error is {found:.3f}, and plain rounding of the same weights gives {usual:.3f}"
+            yield module, message
+    kl, usual = (sum(one.kl) / len(one.kl) for one in (figures, honest))
+    if kl > tolerance * (_KL_MARGIN * usual + _KL_FLOOR):
+        message = f"the KL divergence is {kl:.4f}, and plain rounding of the same weights gives {usual:.4f}"
+        yield None, message
 
 
 def _require_finite(figures: Figures) -> None:

@@ -9,7 +9,10 @@ _GAP_MARGIN = 3.0
 
 
 def logprob_margin(arithmetic: Arithmetic) -> float:
-    """Returns the allowed multiple of the rounded reference's error. Kernels differ most at 16 bits."""
+    """Returns the allowed multiple of the rounded reference's own error.
+
+    Kernels differ most in where they round to 16 bits.
+    """
     return 2.0 if arithmetic else 3.0
 
 

@@ -145,6 +145,7 @@ def _lost_call(answer: Answer, written: str, how: str, parsed_otherwise: bool) -
 def _judge_call(answer: Answer, raw: str, how: str, parsed_otherwise: bool) -> Iterator[Finding]:
     """`parsed_otherwise` says that the same request got a call with `stream` set the other way."""
     written = raw.rpartition(_CLOSE)[2]
+    says_nothing = not answer.text.strip() and answer.finish_reason != "length"
     if answer.tool_calls:
         # A model that names another tool or argument is no fault of the parser.
         name = _unoffered_tool(written)
@@ -155,9 +156,7 @@ def _judge_call(answer: Answer, raw: str, how: str, parsed_otherwise: bool) -> I
             message = f"the tool call lacks its id, its name or its arguments ({how}): {answer.tool_calls[0]}"
             blame = error if _calls(written) and TOOL in written and "city" in written else warning
             yield blame("tool-call-malformed", message[:300], _OTHER_FORMAT_FIX)
-    elif _calls(answer.text) or (
-        _calls(written) and not answer.text.strip() and answer.finish_reason != "length"
-    ):
+    elif _calls(answer.text) or (_calls(written) and says_nothing):
         yield _lost_call(answer, written, how, parsed_otherwise)
     else:
         message = f"the reply calls no tool ({how}), so the tool parser went untested"

@@ -47,7 +47,7 @@ class Prompter:
         )
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, **settings: object) -> str:
-        """Transformers has a sandbox for templates too, but would let one loop for ever."""
+        """Renders under a time limit. Transformers' own sandbox would let a template loop for ever."""
         variables = {"tools": tools, "documents": None, "add_generation_prompt": True, "messages": messages}
         variables |= self._tokenizer.special_tokens_map | settings
         return render(self._tokenizer.get_chat_template(None, tools), variables, self._checkpoint.folder)

@@ -103,7 +103,7 @@ class Perplexity:
     export_interval: Interval
     base_interval: Interval
     ratio_interval: Interval
-    """The interval of export over base is far narrower than theirs, since both read the same text."""
+    """The ratio of the two perplexities has a far narrower interval, since both read the same text."""
 
     def __str__(self) -> str:
         change, (low, high) = self.export / self.base - 1, self.ratio_interval

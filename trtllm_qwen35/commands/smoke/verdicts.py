@@ -103,8 +103,8 @@ def _verdicts(probes: Sequence[Probe], scorer: Scorer, long_prompt: int) -> Iter
         code, claim, fix = _CAUSES[name]
         yield error(code, f"{claim}: {failed.objection}", fix)
         if name in (ALONE, LONG):
-            long_faults = faults_of_long_prompts(likely_chunks(long_prompt))
-            faults = known_faults(scorer.checkpoint) if name == ALONE else long_faults
+            chunks = likely_chunks(long_prompt)
+            faults = known_faults(scorer.checkpoint) if name == ALONE else faults_of_long_prompts(chunks)
             yield from likely_cause(scorer.checkpoint, scorer.prompter, failed.replies, faults)
     else:
         yield from _fault_behind_the_allowance(probes[0], scorer)

@@ -26,10 +26,8 @@ def options(plan: Plan) -> Iterator[Finding]:
         on_one_gpu = [set_option(key, 1) for key, size in sizes.items() if size > 1]
         yield error("parallel-unsupported", message, [together(*on_pytorch), together(*on_one_gpu)])
     if given.max_seq_len and given.max_seq_len > given.max_num_tokens and not given.chunked_prefill:
-        message = (
-            f"max_seq_len is {given.max_seq_len}, but a prompt must fit in one step of "
-            f"{given.max_num_tokens} tokens"
-        )
+        step = given.max_num_tokens
+        message = f"max_seq_len is {given.max_seq_len}, but a prompt must fit in one step of {step} tokens"
         fix = [set_option("enable_chunked_prefill", True), set_option("max_num_tokens", given.max_seq_len)]
         yield warning("prompt-limit", message, fix)
     if plan.fp8_kv_cache and given.attn_backend in ("TORCH", "TRITON"):

@@ -55,7 +55,7 @@ def no_graph_padding(plan: Plan) -> Iterator[Default]:
     safe = target.host.safe_graph_padding and (target.options.pp_size == 1 or runs_own_model(target))
     if target.options.graph_padding and not safe:
         message = (
-            "CUDA graph padding is off, because on this host padding rows overwrite other requests' state"
+            "CUDA graph padding is off, because this host's padding rows overwrite other requests' state"
         )
         fix = set_option("cuda_graph_config.enable_padding", False)
         yield Default(("cuda_graph_config", "enable_padding"), False, warning("graph-padding", message, fix))
@@ -70,10 +70,7 @@ def _no_graphs_with_vanilla(plan: Plan) -> Iterator[Default]:
 
 def _no_overlap_with_pauses(plan: Plan) -> Iterator[Default]:
     if plan.target.options.pauses_requests and not plan.target.host.pauses_after_sampling:
-        message = (
-            "overlapped steps are off, because with them this host repeats a token of a request that it "
-            "pauses"
-        )
+        message = "overlapped steps are off, because with them this host repeats a paused request's token"
         fix = "scheduler_config: {capacity_scheduler_policy: GUARANTEED_NO_EVICT}"
         yield Default(("disable_overlap_scheduler",), True, note("default-applied", message, fix))
 

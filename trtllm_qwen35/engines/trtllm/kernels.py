@@ -81,8 +81,8 @@ def _format_obstacle(checkpoint: Checkpoint, module: ModuleSpec, target: Target)
     if module.stored is NVFP4:
         if any(part.group_size % nvfp4.GROUP for part in module.unlike_parts):
             return Obstacle(Reason.SHAPE, f"the host's NVFP4 kernel needs groups of {nvfp4.GROUP}")
-        weight_only = (is_weight_only_nvfp4(checkpoint, part) for part in module.distinct_parts)
-        if not target.switches.w4a4 and any(weight_only):
+        weight_only = any(is_weight_only_nvfp4(checkpoint, part) for part in module.distinct_parts)
+        if weight_only and not target.switches.w4a4:
             return Obstacle(Reason.WEIGHT_ONLY, "the host has no weight-only NVFP4 kernel")
     return None
 

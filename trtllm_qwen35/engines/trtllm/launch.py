@@ -90,9 +90,7 @@ def serve(launch: Launch) -> NoReturn:
     backend = launch.request.backend
     if host_folder() is None:
         message = f"--backend {backend} needs TensorRT-LLM, which {sys.executable} does not have"
-        fix = (
-            "install this package beside TensorRT-LLM, or pass --backend transformers for the embedded engine"
-        )
+        fix = "install this package beside TensorRT-LLM, or pass --backend transformers to serve without it"
         raise refusal("host-missing", message, fix)
     if is_native():
         refuse_media_policy()

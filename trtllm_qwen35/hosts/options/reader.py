@@ -80,10 +80,8 @@ class OptionReader:
             return flag if written is None else written
         used = flag if self.host.flags_win else written
         if str(written).lower() != str(flag).lower():
-            message = (
-                f"{'.'.join(key)} is {written} in the file and {flag} on the command line; "
-                f"the host uses {used}"
-            )
+            name = ".".join(key)
+            message = f"{name} is {written} in the file and {flag} on the command line; the host uses {used}"
             place = self.source.place(*key)
             self.findings.append(warning("option-conflict", message, "set it in one place", place))
         return used

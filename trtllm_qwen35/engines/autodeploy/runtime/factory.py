@@ -57,7 +57,8 @@ class Qwen35Factory(AutoModelForCausalLMFactory):
     def load_or_random_init(self, model: torch.nn.Module, device: Any, *args: Any, **kwargs: Any) -> None:
         if self.skip_loading_weights:
             super().load_or_random_init(model, device, *args, **kwargs)
-            load_humming_modules(model, self.plan, torch.device(device))  # They have no shape until then.
+            # Humming's parameters have no shape until they load.
+            load_humming_modules(model, self.plan, torch.device(device))
         else:
             load_planned(model, self.plan, torch.device(device))
 

@@ -30,7 +30,7 @@ _LARGEST_CACHE_SHARE = 0.8  # the host compiles the model after it has sized the
 
 
 def _chosen(given: Json, args: Any, name: str) -> Any:
-    """Returns an option's value, or None if the user did not set it. `args` has `yaml_extra` too."""
+    """Returns an option's value, or None if the user set it neither here nor in a `yaml_extra` file."""
     value = getattr(args, name)
     return value if given.get(name) is not None or value != LlmArgs.model_fields[name].default else None
 

@@ -62,21 +62,19 @@ def create_cache(
     model = model_engine.model
     if not isinstance(model, Qwen35ForCausalLM):
         return original(creator, model_engine, *args, **kwargs)
-    draft_heads = draft_kv_heads(model.plan)
+    draft_heads, reuses = draft_kv_heads(model.plan), model.plan.reuses_prefixes
     with (
         _state_for_every_stage(creator, model.plan.target.options.pp_size),
         _for_drafts(draft_heads) if model.speculation else contextlib.nullcontext(),
-        replacing(KVCacheManagerCpp=ReusableBlocks)
-        if model.plan.reuses_prefixes
-        else contextlib.nullcontext(),
+        replacing(KVCacheManagerCpp=ReusableBlocks) if reuses else contextlib.nullcontext(),
     ):
         cache = original(creator, model_engine, *args, **kwargs)
     earlier, layers = model.recurrent_state, model.local_modules(GatedDeltaNet)
     # The second cache takes over the first one's pool, because torch never gives pinned memory back.
-    slabs = pool_slabs(model.plan) if model.plan.reuses_prefixes else ()
+    slabs = pool_slabs(model.plan) if reuses else ()
     snapshots = earlier.snapshots if earlier else pinned_snapshots(model.plan.state, slabs)
     state = model.recurrent_state = RecurrentState(cache, model.plan.state, layers, snapshots)
-    if model.plan.reuses_prefixes:
+    if reuses:
         PrefixReuse(cache, state)
     if earlier is None and model.plan.target.switches.fused:
         fuse(model, model_engine.spec_config.max_draft_len if model.speculation else 0)

@@ -47,8 +47,8 @@ def pinned_snapshots(spec: StateSpec, slabs: Sequence[int]) -> list[Snapshot]:
 def _joined(views: Sequence[Tensor]) -> Tensor:
     first = views[0]
     joined = first.as_strided((len(views), *first.shape), (first.numel(), *first.stride()))
-    has_moved = (view.data_ptr() != own.data_ptr() for view, own in zip(views, joined, strict=True))
-    if not first.is_contiguous() or any(has_moved):
+    has_moved = any(view.data_ptr() != own.data_ptr() for view, own in zip(views, joined, strict=True))
+    if not first.is_contiguous() or has_moved:
         raise ValueError("the layers' states do not lie one after another")
     return joined
 

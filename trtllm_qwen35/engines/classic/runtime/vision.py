@@ -61,9 +61,7 @@ class Qwen35WithVision(Qwen35ForCausalLM):
         self.vision = tower_of(self.plan.checkpoint).config
         for attention in [module for module in self.modules() if isinstance(module, Attention)]:
             if attention.rotary_emb is None:
-                message = (
-                    "this TensorRT-LLM rotates inside its attention kernel, which has no interleaved mRoPE"
-                )
+                message = "this host rotates inside its attention kernel, which has no interleaved mRoPE"
                 raise refusal("host-unsupported", message, "leave TRTLLM_QWEN35_VISION unset")
             attention.rotary_emb = InterleavedRope(attention.rotary_emb, self.vision.rope_axes)
         # The engine is not told of mRoPE. Host faults: it would join the positions of those requests that
@@ -95,7 +93,7 @@ class Qwen35WithVision(Qwen35ForCausalLM):
         self._step_media = [(prompt.py_multimodal_data or {}).get(MEDIA) for prompt in step.prompts]
 
     def _media_between(self, media: dict[str, Any], begin: int, end: int) -> Placed:
-        """The tower runs once for a prompt's media, however the prompt is chunked."""
+        """Returns the media in tokens `begin` to `end`. The tower runs once for all chunks of a prompt."""
         if "embeddings" not in media:
             media["embeddings"] = embed_media(self.visual, media["patches"], media["grids"])
         first, last = torch.searchsorted(media["rows"], torch.tensor([begin, end])).tolist()

@@ -27,9 +27,8 @@ from .plain_operations import use_plain_operations
 
 def require_transformers() -> None:
     if not hasattr(transformers, "Qwen3NextForCausalLM"):
-        message = (
-            f"the embedded engine needs Transformers 4.57 or later, and {transformers.__version__} is here"
-        )
+        installed = transformers.__version__
+        message = f"the embedded engine needs Transformers 4.57 or later, and {installed} is here"
         raise refusal("transformers-too-old", message, "install this package in an environment of its own")
 
 

@@ -22,7 +22,7 @@ def _undecorated(function: Any) -> Any:
 
 
 def use_plain_operations(modeling: ModuleType) -> None:
-    """Switches off the fast paths for the whole process. It must run before a model is built."""
+    """Switches off the process's fast paths. Call this before a model is built from `modeling`."""
     names = vars(modeling)
     if "FusedRMSNormGated" in names:  # When a layer is built, it chooses whichever of these was imported.
         names.update(dict.fromkeys(_OPTIONAL_KERNELS))

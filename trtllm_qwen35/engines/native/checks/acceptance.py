@@ -179,9 +179,8 @@ def acceptance(plan: Plan) -> Iterator[Finding]:
         message = f"TensorRT-LLM {release} would reject or misread this checkpoint: {'; '.join(certain)}"
         yield error("needs-convert", message, converting(plan), forceable=True)
     elif causes:
-        message = (
-            f"TensorRT-LLM {release} may reject or misread this checkpoint: {'; '.join(map(str, causes))}"
-        )
+        doubts = "; ".join(map(str, causes))
+        message = f"TensorRT-LLM {release} may reject or misread this checkpoint: {doubts}"
         yield warning("needs-convert", message, converting(plan))
 
 

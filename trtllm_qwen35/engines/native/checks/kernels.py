@@ -39,12 +39,9 @@ def nvfp4(plan: Plan) -> Iterator[Finding]:
 def four_bit_activations(plan: Plan) -> Iterator[Finding]:
     if specs := promoted_modules(plan):
         modules = first_few(patterns_of(spec.name for spec in specs))
-        message = (
-            "on this GPU the host runs weight-only NVFP4 with 4-bit activations, "
-            f"which costs some accuracy: {modules}"
-        )
+        message = "on this GPU the host runs weight-only NVFP4 with 4-bit activations"
         fix = "measure the loss with `trtllm-qwen35 smoke --url`; TensorRT-LLM 1.2.1 keeps 16-bit activations"
-        yield warning("w4a4", message, fix)
+        yield warning("w4a4", f"{message}, which costs some accuracy: {modules}", fix)
 
 
 def kv_cache(plan: Plan) -> Iterator[Finding]:

@@ -43,10 +43,9 @@ def sizes(plan: Plan) -> Iterator[Finding]:
         fix = [set_option("moe_expert_parallel_size", options.tp_size), set_option("tensor_parallel_size", 1)]
         yield error("parallel-size", message, fix)
     if options.pp_size > config.num_hidden_layers:
-        message = (
-            f"pipeline_parallel_size {options.pp_size} is more than the {config.num_hidden_layers} layers"
-        )
-        yield error("parallel-size", message, set_option("pipeline_parallel_size", config.num_hidden_layers))
+        layers = config.num_hidden_layers
+        message = f"pipeline_parallel_size {options.pp_size} is more than the {layers} layers"
+        yield error("parallel-size", message, set_option("pipeline_parallel_size", layers))
 
 
 def unsupported(plan: Plan) -> Iterator[Finding]:

@@ -36,7 +36,8 @@ def _difference(fused: Tensor, unfused: Tensor) -> str:
 def fault_of(lazy_trials: Iterable[Trial]) -> str:
     """Returns what is wrong with a fused path, or an empty string if nothing is.
 
-    The times are summed over the trials, which have different batch sizes. Making one may fail too.
+    The times are summed over the trials, which have different batch sizes.
+    `lazy_trials` must be lazy, so that a failure to make one is caught here.
     """
     fused_seconds = unfused_seconds = 0.0
     try:

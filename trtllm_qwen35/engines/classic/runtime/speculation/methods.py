@@ -30,7 +30,7 @@ def _turn_on_drafts(metadata: Any, batch_size: int, drafts: int) -> None:
 
 
 class Speculator:
-    """A speculator is made with the model, before any tensor is real. Each cache starts it again."""
+    """A speculator is made before any tensor is real. `start` runs for each of the host's two caches."""
 
     state: RecurrentState
     sampler: InsideModel | None = None
