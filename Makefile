@@ -55,7 +55,7 @@ test-compat: setup
 
 test-full: test test-compat test-host $(addprefix test-full-,$(SHARDS))
 
-# Each shard has slow cases only, and is meant to take at most 30 minutes on two cores.
+# Each shard has slow cases only, and takes at most 30 minutes on two cores.
 test-full-%: setup $(MORE_OVERLAYS) $(VENV)/overlays/cuda
 	$(if $(SHARD_$*),,$(error the shards are: $(SHARDS)))
 	$(if $(filter core,$*),,$(BIN)/python -m tests.host)
