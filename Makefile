@@ -32,6 +32,8 @@ SHARD_kernels := tests/host/fused $(filter-out $(SHARD_smoke),$(wildcard tests/h
 
 .PHONY: setup demo test test-host test-compat test-full test-gpu lint
 .NOTPARALLEL:
+# Only a pattern rule needs these, so make would otherwise try to delete them after use.
+.SECONDARY: $(MORE_OVERLAYS)
 
 setup: $(STAMPS)/tests $(OVERLAYS) $(VENV)/overlays/numpy $(VENV)/overlays/quantizers $(LLAMA_CPP)
 
