@@ -39,6 +39,9 @@ def test_one_matrix_that_is_a_tenth_too_large_is_caught(base):
         ("no final norm offset", "the final norm lacks its offset"),
         pytest.param("last reduction lost", "the all-reduce after the last MLP", marks=pytest.mark.slow),
         pytest.param("RoPE on neighbours", "RoPE pairs neighbouring channels", marks=pytest.mark.slow),
+        pytest.param("attention not scaled", "attention scores are not divided", marks=pytest.mark.slow),
+        pytest.param("convolution reversed", "the convolution's taps are reversed", marks=pytest.mark.slow),
+        pytest.param("A_log not loaded", "A_log is not loaded", marks=pytest.mark.slow),
         ("state lost between chunks", "lost between chunks of 128"),
     ],
 )
@@ -63,6 +66,16 @@ def test_a_known_fault_does_not_hide_in_the_allowance_for_rounding(exports):
     fault = FAULTS["in_proj_a and in_proj_b swapped"]
     report = Server(exports["nvfp4"], Setup(rounds_activations=False), fault).smoke()
     assert "server-disagrees" in errors(report) and "in_proj_a and in_proj_b are swapped" in str(report)
+
+
+@pytest.mark.slow
+def test_unscaled_attention_does_not_hide_in_a_fine_tunes_allowance(tmp_path):
+    """On this fine-tune, the fault and 4-bit activations both move log-probabilities by about 0.25 nats."""
+    text = texts.journal(200) + " ".join(texts.PASSAGES) * 5
+    tuned = fine_tuned(decoded_example(tmp_path / "base"), tmp_path / "tuned", text)
+    export = exported(tuned, "nvfp4", tmp_path / "nvfp4")
+    report = Server(export, Setup(rounds_activations=False), FAULTS["attention not scaled"]).smoke()
+    assert "server-disagrees" in errors(report) and "attention scores are not divided" in str(report)
 
 
 @pytest.fixture(scope="module")

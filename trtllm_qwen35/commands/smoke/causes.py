@@ -75,6 +75,23 @@ class NeighboursRotated(Reference):
         return super()._rotate(torch.cat((x[..., :width:2], x[..., 1:width:2], x[..., width:]), dim=-1))
 
 
+class UnscaledAttention(Reference):
+    def _norm(self, x: torch.Tensor, name: str, offset: float = 1.0) -> torch.Tensor:
+        gain = self.config.head_dim**0.5 if name.endswith("q_norm") else 1.0
+        return gain * super()._norm(x, name, offset)
+
+
+class ReversedConvolution(Reference):
+    def _convolve(self, x: torch.Tensor, taps: torch.Tensor) -> torch.Tensor:
+        return super()._convolve(x, taps.flip(0))
+
+
+class UnloadedDecay(Reference):
+    def _plain(self, name: str) -> torch.Tensor:
+        weight = super()._plain(name)
+        return torch.zeros_like(weight) if name.endswith("A_log") else weight
+
+
 class LostState(Reference):
     def __init__(self, checkpoint: Checkpoint, chunk: int) -> None:
         super().__init__(checkpoint)
@@ -150,6 +167,13 @@ def _rope_faults() -> Iterator[Fault]:
     yield Fault("RoPE pairs neighbouring channels", fix, NeighboursRotated)
 
 
+def _mixer_faults() -> Iterator[Fault]:
+    fix = "try a later release of the server"
+    yield Fault("attention scores are not divided by the square root of head_dim", fix, UnscaledAttention)
+    yield Fault("the convolution's taps are reversed", fix, ReversedConvolution)
+    yield Fault("A_log is not loaded", f"look in its log for skipped weights, or {fix}", UnloadedDecay)
+
+
 def _scale_faults() -> Iterator[Fault]:
     fix = "look in its log for skipped scales, and try the copy that `trtllm-qwen35 convert` writes"
     ignored = functools.partial(WrongScales, choose=lambda _: 1.0)
@@ -167,7 +191,7 @@ def _order_faults() -> Iterator[Fault]:
 
 def known_faults(checkpoint: Checkpoint) -> list[Fault]:
     faults = [*_norm_faults(), *_reduction_faults(checkpoint.config.num_hidden_layers), *_rope_faults()]
-    faults += _order_faults()
+    faults += [*_order_faults(), *_mixer_faults()]
     has_scales = any(linear.tensor_scale for linear in checkpoint.all_linears())
     return [*faults, *_scale_faults()] if has_scales else faults
 
