@@ -19,8 +19,7 @@ from pathlib import Path
 import torch
 
 from tests.smoke.servers import FAULTS, LAYER_FAULTS, Server, Setup
-from tests.smoke.trained import decoded_example, exported, fine_tuned
-from trtllm_qwen35.commands.smoke import texts
+from tests.smoke.trained import TUNING_TEXT, decoded_example, exported, fine_tuned
 from trtllm_qwen35.commands.smoke.report import SmokeReport
 
 HONEST = {
@@ -69,8 +68,7 @@ def main() -> None:
     honest, faulty, missed = Counter[str](), Counter[str](), [0.0]
     with tempfile.TemporaryDirectory() as scratch:
         bases = arguments.bases or [decoded_example(Path(scratch, "example"))]
-        text = texts.journal(200) + " ".join(texts.PASSAGES) * 5
-        bases += [fine_tuned(base, Path(scratch, f"{base.name}-tuned"), text) for base in bases]
+        bases += [fine_tuned(base, Path(scratch, f"{base.name}-tuned"), TUNING_TEXT) for base in bases]
         for base, name in itertools.product(bases, arguments.formats):
             label = f"{base.name} {name}"
             folder = base if name == "bf16" else exported(base, name, Path(scratch, label))

@@ -11,7 +11,7 @@ if transformers.__version__.startswith("4."):
     pytest.skip("the servers and the exports are made with Transformers 5", allow_module_level=True)
 
 from tests.smoke.servers import FAULTS, LAYER_FAULTS, Server, Setup
-from tests.smoke.trained import decoded_example, exported, fine_tuned
+from tests.smoke.trained import TUNING_TEXT, decoded_example, exported, fine_tuned
 from trtllm_qwen35.commands.smoke import texts
 
 
@@ -71,8 +71,7 @@ def test_a_known_fault_does_not_hide_in_the_allowance_for_rounding(exports):
 @pytest.mark.slow
 def test_unscaled_attention_does_not_hide_in_a_fine_tunes_allowance(tmp_path):
     """On this fine-tune, the fault and 4-bit activations both move log-probabilities by about 0.25 nats."""
-    text = texts.journal(200) + " ".join(texts.PASSAGES) * 5
-    tuned = fine_tuned(decoded_example(tmp_path / "base"), tmp_path / "tuned", text)
+    tuned = fine_tuned(decoded_example(tmp_path / "base"), tmp_path / "tuned", TUNING_TEXT)
     export = exported(tuned, "nvfp4", tmp_path / "nvfp4")
     report = Server(export, Setup(rounds_activations=False), FAULTS["attention not scaled"]).smoke()
     assert "server-disagrees" in errors(report) and "attention scores are not divided" in str(report)

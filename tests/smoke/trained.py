@@ -10,6 +10,8 @@ from trtllm_qwen35.checkpoint.files import EXAMPLE_MODEL
 from trtllm_qwen35.commands.smoke import texts
 from trtllm_qwen35.hosts.adapters.tokenizer import load_tokenizer
 
+TUNING_TEXT = texts.journal(200) + " ".join(texts.PASSAGES) * 5
+
 
 def decoded_example(folder):
     return convert(EXAMPLE_MODEL, folder, dtype="bfloat16")
